@@ -1,0 +1,112 @@
+"""transformers.TrainingArguments with safe defaults, and a refusal for each mode that is not safe."""
+
+import os
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import transformers
+
+from . import ranks
+from .errors import UserError
+
+LOWER_IS_BETTER = {"loss", "perplexity", "bits", "mse", "rmse", "mae", "wer", "cer", "error"}
+
+# Each of these would be ignored, or would make the result depend on the launch.
+REFUSED = {
+    "batch_eval_metrics": "each rank sees only its own batches. Shrink each batch's output with "
+    "preprocess_logits_for_metrics or prediction_step instead",
+    "auto_find_batch_size": "it changes the global batch, and only on the rank that ran out of memory. "
+    "Lower --per_device_train_batch_size and raise --gradient_accumulation_steps instead",
+    "ignore_data_skip": "a resumed run would train on some rows twice",
+    "deepspeed": "its checkpoints cannot be resumed exactly here. Use --fsdp to shard a model",
+    "parallelism_config": "with tensor or context parallelism ranks share rows, and scores would be wrong",
+}
+
+
+def flag(default: Any, help: str, **options: Any) -> Any:
+    """Declare a command-line flag as a dataclass field."""
+    return field(default=default, metadata={"help": help, **options})
+
+
+@dataclass(repr=False)
+class TrainingArguments(transformers.TrainingArguments):
+    report_to: None | str | list[str] = flag("tensorboard", "Where to log results.", nargs="+")
+    restore_callback_states_from_checkpoint: bool = flag(True, "Resume callbacks, such as early stopping.")
+    overwrite_output_dir: bool = flag(False, "Replace a finished or different run in --output_dir.")
+    early_stopping_patience: int | None = flag(None, "Stop after this many evaluations with no new best.")
+    sigterm_timeout: float = flag(25.0, "Seconds to save a checkpoint after SIGTERM. torchrun allows 30.")
+    dry_run: bool = flag(False, "Check the data, then try one step, one evaluation batch and one save.")
+
+    def __post_init__(self) -> None:
+        self._refuse_unsafe_modes()
+        self._set_safe_defaults()
+        ranks.join(self.ddp_backend or ("gloo" if self.use_cpu else None), self.ddp_timeout)
+        super().__post_init__()
+        self._n_gpu: int = min(self._n_gpu, 1)  # more would mean DataParallel
+        self._refuse_unsafe_combinations()
+        # For the run record. `parse_flags` and `find_sources` fill it in.
+        self.provenance: dict[str, dict[str, Any]] = {"settings": {}, "task": {}, "data": {}}
+
+    @property
+    def global_batch_size(self) -> int:
+        return self.per_device_train_batch_size * self.gradient_accumulation_steps * ranks.world_size()
+
+    def __getstate__(self) -> dict[str, Any]:
+        # These arguments are pickled into training_args.bin, which people share with the model.
+        return self.__dict__ | {"hub_token": None}
+
+    def _set_safe_defaults(self) -> None:
+        # accelerate forms one job on CPUs only when told to use them.
+        if not torch.cuda.is_available() and (ranks.launched() or not torch.accelerator.is_available()):
+            self.use_cpu = True
+        if self.greater_is_better is None and self.metric_for_best_model:
+            words = set(self.metric_for_best_model.lower().split("_"))
+            self.greater_is_better: bool | None = not words & LOWER_IS_BETTER
+        if os.getenv("ACCELERATE_DYNAMO_BACKEND", "no").lower() != "no" and not self.torch_compile_backend:
+            self.torch_compile_backend: str | None = os.environ["ACCELERATE_DYNAMO_BACKEND"].lower()
+            self.torch_compile_mode: str | None = os.getenv("ACCELERATE_DYNAMO_MODE")
+        if self.tf32 is None and (
+            self.torch_compile or self.torch_compile_mode or self.torch_compile_backend
+        ):
+            self.tf32: bool | None = False  # compiling would switch it on, and change the scores
+        self.enable_jit_checkpoint = False  # the Trainer always saves on SIGTERM, on all ranks at once
+
+    def _refuse_unsafe_modes(self) -> None:
+        for name, reason in REFUSED.items():
+            if getattr(self, name):
+                raise UserError(f"--{name} is not supported: {reason}.")
+        for name in ("deepspeed", "parallelism_config"):
+            if os.getenv(f"ACCELERATE_USE_{name.upper()}", "").lower() == "true":
+                raise UserError(f"The accelerate config asks for {name}, but {REFUSED[name]}.")
+        if self.train_sampling_strategy not in ("random", "sequential"):
+            raise UserError(
+                f"--train_sampling_strategy {self.train_sampling_strategy} is not supported: a step's rows "
+                "would depend on the launch. Each step is already split by length; use random or sequential."
+            )
+        if not self.eval_do_concat_batches or "loss" in self.include_for_metrics:
+            raise UserError(
+                "--eval_do_concat_batches False and --include_for_metrics loss are not supported: they give "
+                "one value a batch, and batches are sorted by length. Return rows from prediction_step."
+            )
+        for name in (
+            "per_device_train_batch_size",
+            "per_device_eval_batch_size",
+            "gradient_accumulation_steps",
+        ):
+            if getattr(self, name) < 1:
+                raise UserError(f"--{name} must be at least 1.")
+
+    def _refuse_unsafe_combinations(self) -> None:
+        if self.fsdp and ranks.world_size() == 1:
+            raise UserError("--fsdp shards a model over several processes. Launch with torchrun, or drop it.")
+        if self.accelerator_config.split_batches:
+            raise UserError(
+                "split_batches is not supported: give --per_device_train_batch_size for one rank."
+            )
+        if self.early_stopping_patience is not None and (
+            self.eval_strategy == "no" or not self.metric_for_best_model
+        ):
+            raise UserError("--early_stopping_patience needs --metric_for_best_model and --eval_strategy.")
+        if self.fp16 and self.device.type == "cpu":
+            raise UserError("--fp16 needs a GPU, and would be ignored on the CPU. Use --bf16 there.")

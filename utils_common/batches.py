@@ -1,0 +1,79 @@
+"""The batch plan. It follows from lengths, seeds and sizes alone, so every rank computes the same one."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import TypeVar
+
+import numpy as np
+
+T = TypeVar("T")
+Lengths = Sequence[int] | np.ndarray
+
+
+@dataclass(frozen=True)
+class Device:
+    """What cutting a step into more passes through the model costs and saves."""
+
+    pass_cost: float  # the fixed cost of a pass, as a number of tokens
+    max_tokens: float = float("inf")  # larger passes take more memory and are no faster
+
+
+CPU = Device(pass_cost=64, max_tokens=2048)
+GPU = Device(pass_cost=8192)  # a smaller pass would not fill the device
+FEWEST_PASSES = Device(pass_cost=1e12)
+
+
+def chunks(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    iterator = iter(items)
+    while chunk := list(islice(iterator, size)):
+        yield chunk
+
+
+def longest_first(lengths: Lengths) -> list[int]:
+    return np.argsort(-np.asarray(lengths), kind="stable").tolist()
+
+
+def split_step(lengths: Lengths, world_size: int, max_rows: int, device: Device | None) -> list[list[int]]:
+    """Cut a step's rows into passes. In each pass, rank r takes `positions[r::world_size]`.
+
+    With no `device`, the rows keep their order, and passes are as large as `max_rows` allows.
+    """
+    if device is None:
+        return list(chunks(range(len(lengths)), max_rows * world_size))
+    order = longest_first(lengths)
+    widths = np.asarray(lengths)[order[::world_size]]  # of rank 0's rows; no rank's are longer
+    cuts = _cheapest_cuts(widths, max_rows, device)
+    return [order[start * world_size : end * world_size] for start, end in zip(cuts, cuts[1:], strict=False)]
+
+
+def _cheapest_cuts(widths: np.ndarray, max_rows: int, device: Device) -> list[int]:
+    """The cuts through falling `widths` with the least padded tokens plus pass costs."""
+    cost = np.zeros(len(widths) + 1)  # cost[i] is the least for rows i and after
+    next_cut = [0] * len(widths)
+    for start in reversed(range(len(widths))):
+        fitting = max(1, device.max_tokens / max(widths[start], 1))
+        sizes = np.arange(1, int(min(max_rows, len(widths) - start, fitting)) + 1)
+        options = device.pass_cost + sizes * widths[start] + cost[start + sizes]
+        cost[start], next_cut[start] = options.min(), start + int(sizes[options.argmin()])
+    cuts = [0]
+    while cuts[-1] < len(widths):
+        cuts.append(next_cut[cuts[-1]])
+    return cuts
+
+
+def deal(batches: Iterable[T], rank: int, world_size: int) -> Iterator[tuple[T, bool]]:
+    """This rank's batches, each with whether it counts.
+
+    Dealing back and forth evens out the cost of sorted batches. A rank that runs short repeats
+    a batch, because under FSDP every rank must take part in every pass.
+    """
+    for number, hand in enumerate(chunks(batches, world_size)):
+        seat = rank if number % 2 == 0 else world_size - 1 - rank
+        yield (hand[seat], True) if seat < len(hand) else (hand[-1], False)
+
+
+def bucket(length: int) -> int:
+    """Round up to 32, 64, 128, 192, 256, 384, 512, 768, ..., so that a compiled model sees few shapes."""
+    power = max(32, 1 << (length - 1).bit_length())
+    return power * 3 // 4 if power >= 256 and length <= power * 3 // 4 else power

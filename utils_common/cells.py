@@ -1,0 +1,62 @@
+"""One row of a user's data. Its cells stay as they were read until a task asks for text or a number."""
+
+import math
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from .text_files import MAX_ROW_CHARACTERS, BadRow
+
+NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
+LONE_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def column_key(name: Any) -> str:
+    """`Answer Start`, ` answer_start` and `ANSWER-START` name one column."""
+    return re.sub(r"[\s_-]+", "_", str(name).strip().casefold())
+
+
+def is_blank(value: Any) -> bool:
+    if isinstance(value, str):
+        return not value.strip()
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def as_number(value: Any) -> float | None:
+    """A finite number, which may have a decimal comma, or None."""
+    text = str(value).strip().replace("\N{MINUS SIGN}", "-")
+    number = float(text.replace(",", ".")) if NUMBER.fullmatch(text) else math.nan
+    return number if math.isfinite(number) else None
+
+
+def as_name(value: Any) -> str:
+    """A label or an id as text. Spreadsheets and pandas write the whole number 1 as 1.0."""
+    text = str(value).strip()
+    whole = re.fullmatch(r"(-?\d+)(\.0+|,00?)", text)
+    return whole[1] if whole else text
+
+
+@dataclass
+class Row:
+    place: str  # such as "train.csv, line 5"
+    cells: dict[str, Any]
+
+    def bad(self, cause: str) -> BadRow:
+        return BadRow(f"{self.place}: {cause}.")
+
+    def text(self, column: str, may_be_blank: bool = False) -> str:
+        if column not in self.cells:
+            raise self.bad(f"there is no {column!r} among its columns ({', '.join(self.cells)})")
+        value = self.cells[column]
+        if is_blank(value):
+            if may_be_blank:
+                return value if isinstance(value, str) else ""
+            raise self.bad(f"{column!r} is empty")
+        if not isinstance(value, str | int | float):
+            raise self.bad(f"{column!r} should be text, not a {type(value).__name__}")
+        text = str(value)
+        if len(text) > MAX_ROW_CHARACTERS:
+            raise self.bad(f"{column!r} is longer than the limit, {MAX_ROW_CHARACTERS:,} characters")
+        if LONE_SURROGATE.search(text):
+            raise self.bad(f"{column!r} holds half of a \\u escape pair")
+        return text

@@ -1,0 +1,126 @@
+"""What a person sees: each line once a job, and bars only on a terminal."""
+
+import logging
+import os
+import resource
+import sys
+import time
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import datasets
+import huggingface_hub
+import torch
+import transformers
+from tqdm.auto import tqdm
+
+from . import ranks
+
+LINE_EVERY_SECONDS = 60  # how often a log file hears of a long phase
+
+
+class _FirstRankHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if ranks.rank() == 0:
+            prefix = "Warning: " if record.levelno >= logging.WARNING else ""
+            tqdm.write(prefix + record.getMessage(), file=sys.stderr)
+
+
+log = logging.getLogger("everyrank")
+log.addHandler(_FirstRankHandler())
+log.setLevel(logging.INFO)
+log.propagate = False
+
+
+def quieten_libraries(args: Any) -> None:
+    if args.log_level != "passive":
+        log.setLevel(args.log_level.upper())
+    transformers.logging.set_verbosity(args.get_process_log_level())
+    transformers.logging.disable_progress_bar()
+    if shows_bars(args):
+        huggingface_hub.utils.enable_progress_bars()  # downloads can be long
+    else:
+        datasets.disable_progress_bars()
+    if ranks.rank() != 0:
+        warnings.simplefilter("ignore")
+
+
+def shows_bars(args: Any) -> bool:
+    return ranks.rank() == 0 and sys.stderr.isatty() and not args.disable_tqdm
+
+
+def show(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.6g}"
+    return f"{value:,}" if type(value) is int else str(value)
+
+
+def log_table(title: str, table: Mapping[str, Any]) -> None:
+    width = max(map(len, table), default=0)
+    log.info("\n".join([title, *(f"  {name:<{width}}  {show(value)}" for name, value in table.items())]))
+
+
+def describe_devices(args: Any) -> str:
+    if args.device.type != "cuda":
+        device = f"{args.device.type} ({torch.get_num_threads()} threads)"
+    else:
+        device = torch.cuda.get_device_name(args.device)
+    if ranks.world_size() > 1:
+        backend = args.ddp_backend or ("nccl" if args.device.type == "cuda" else "gloo")
+        return f"{ranks.world_size()} x {device}, over {backend}"
+    if args.device.type == "cuda" and torch.cuda.device_count() > 1:
+        return f"1 x {device}; launch with torchrun to use all {torch.cuda.device_count()} GPUs"
+    return f"1 x {device}"
+
+
+def peak_memory_mb(device: torch.device) -> float:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device) / 2**20
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak / (2**20 if os.uname().sysname == "Darwin" else 2**10)
+
+
+class Progress:
+    """One bar for a phase of the whole job or, in a log file, a line now and then."""
+
+    def __init__(self, args: Any, phase: str, unit: str, total: int | None, done: int = 0) -> None:
+        self.phase, self.unit, self.total, self.done = phase, unit, total, done
+        self.last_line = time.monotonic()
+        self.bar = None
+        if shows_bars(args):
+            self.bar = tqdm(desc=phase, unit=f" {unit}", total=total, initial=done, leave=False)
+
+    def advance(self, count: int) -> None:
+        count = min(count, self.total - self.done) if self.total else count
+        self.done += count
+        if self.bar is not None:
+            self.bar.update(count)
+        elif time.monotonic() - self.last_line > LINE_EVERY_SECONDS:
+            self.last_line = time.monotonic()
+            log.info(f"{self.phase}: {self.done:,}{f' of {self.total:,}' if self.total else ''} {self.unit}")
+
+    def close(self) -> None:
+        if self.bar is not None:
+            self.bar.close()
+
+
+class ConsoleCallback(transformers.TrainerCallback):
+    progress: Progress | None = None
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self.progress = Progress(args, "Training", "steps", state.max_steps, state.global_step)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        assert self.progress is not None
+        self.progress.advance(1)
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
+        if self.progress is not None and "train_runtime" not in logs:
+            shown = [key for key in logs if not key.endswith(("_runtime", "_per_second", "_samples"))]
+            log.info(f"step {state.global_step}: " + ", ".join(f"{key} {show(logs[key])}" for key in shown))
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        assert self.progress is not None
+        self.progress.close()
+        self.progress = None

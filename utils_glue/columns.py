@@ -1,0 +1,127 @@
+"""Which columns hold the text and the label. Where that is not plain, the user is asked."""
+
+from dataclasses import dataclass
+
+from utils_common import UserError
+from utils_common.cells import column_key
+from utils_common.cli import split_commas
+
+from .flags import GlueDataArguments
+
+PAIRS = [
+    ("sentence1", "sentence2"),
+    ("sentence_1", "sentence_2"),
+    ("sentence_a", "sentence_b"),
+    ("text1", "text2"),
+    ("text_1", "text_2"),
+    ("text_a", "text_b"),
+    ("text", "text_pair"),
+    ("premise", "hypothesis"),
+    ("question1", "question2"),
+    ("question", "sentence"),
+    ("#1_string", "#2_string"),
+]
+TEXTS = [
+    "text",
+    "sentence",
+    "review",
+    "comment",
+    "message",
+    "tweet",
+    "utterance",
+    "content",
+    "body",
+    "question",
+]
+LABELS = ["label", "labels", "gold_label"]
+OTHER_LABELS = [
+    "category",
+    "class",
+    "target",
+    "intent",
+    "sentiment",
+    "score",
+    "rating",
+    "is_duplicate",
+    "quality",
+]
+IDS = ["id", "idx", "index", "uid", "guid"]
+
+
+@dataclass(frozen=True)
+class Columns:
+    texts: tuple[str, ...]
+    label: str | None
+    id: str | None
+
+
+def known_names(data_args: GlueDataArguments) -> set[str]:
+    given = [*(split_commas(data_args.text_column_names) or ()), data_args.label_column_name or "label"]
+    return {
+        *(name for pair in PAIRS for name in pair),
+        *TEXTS,
+        *LABELS,
+        *OTHER_LABELS,
+        *IDS,
+        *map(column_key, given),
+    }
+
+
+def pick_columns(
+    file: str, names: list[str], data_args: GlueDataArguments, earlier: Columns | None, needs_label: bool
+) -> Columns:
+    """`earlier` is the pick for another split of this run, which this one follows where it can."""
+    found = f"{file} has the columns {', '.join(name[:40] for name in names)}"
+    no_header = " If it has no header, give --column_names."
+    free = [
+        name for name in names if name not in IDS and not name.endswith("_id") and not name.startswith("__")
+    ]
+    task = data_args.task
+
+    label = _named_label(names, data_args, earlier)
+    if given := split_commas(data_args.text_column_names):
+        texts = tuple(map(column_key, given))
+        if len(texts) > 2 or not set(texts) <= set(names):
+            raise UserError(f"--text_column_names must name one or two columns, and {found}.")
+    else:
+        usual = [earlier.texts] if earlier else [task.texts, task.tsv_texts or task.texts] if task else []
+        texts = next((option for option in usual if set(option) <= set(names)), ())
+        texts = texts or _plain_texts(
+            [name for name in free if name != label], label is not None or not needs_label
+        )
+        if not texts or (usual and len(texts) != len(usual[0])):
+            raise UserError(f"{found}. Say which hold the text, with --text_column_names.{no_header}")
+
+    rest = [name for name in free if name not in texts]
+    if (
+        label is None
+        and needs_label
+        and len(rest) == 1
+        and not (data_args.label_column_name or earlier or task)
+    ):
+        label = rest[0]
+    if label is None and needs_label:
+        raise UserError(f"{found}. Say which holds the label, with --label_column_name.{no_header}")
+    return Columns(texts, label, next((name for name in IDS if name in names), None))
+
+
+def _named_label(names: list[str], data_args: GlueDataArguments, earlier: Columns | None) -> str | None:
+    if data_args.label_column_name:
+        choices = [[column_key(data_args.label_column_name)]]
+    elif earlier and earlier.label:
+        choices = [[earlier.label], LABELS]
+    elif data_args.task:
+        choices = [[data_args.task.tsv_label], LABELS]
+    else:
+        choices = [LABELS[:1], LABELS, OTHER_LABELS]
+    present = ([name for name in choice if name in names] for choice in choices)
+    return next((found[0] for found in present if len(found) == 1), None)
+
+
+def _plain_texts(names: list[str], rest_is_text: bool) -> tuple[str, ...]:
+    pairs = [pair for pair in PAIRS if set(pair) <= set(names)]
+    singles = [(name,) for name in TEXTS if name in names]
+    if ("question",) in singles and len(names) > 1:
+        singles.append(())  # a question is often half of a pair, so it is not plain
+    options = pairs or singles or ([tuple(names)] if len(names) == 1 and rest_is_text else [])
+    return options[0] if len(options) == 1 else ()

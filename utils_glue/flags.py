@@ -1,0 +1,44 @@
+"""The flags of run_glue.py."""
+
+from dataclasses import dataclass
+
+from utils_common import UserError
+from utils_common.arguments import flag
+from utils_common.flags import ModelArguments, PredictArguments
+
+from .tasks import TASKS, Task
+
+
+@dataclass
+class GlueModelArguments(ModelArguments):
+    ignore_mismatched_sizes: bool = flag(
+        False, "Replace a fine-tuned model's head with one for these labels."
+    )
+
+
+@dataclass
+class GlueDataArguments(PredictArguments):
+    task_name: str | None = flag(None, f"A GLUE task: {', '.join(TASKS)}.")
+    data_dir: str | None = flag(None, "The task's original TSV folder, in place of the hub.")
+    max_seq_length: int = flag(128, "Longer rows are truncated, and counted in the log.")
+    text_column_names: list[str] | None = flag(None, "The column with the text, or the two of a pair.")
+    label_column_name: str | None = flag(None, "The column with the label.")
+    labels: list[str] | None = flag(None, "The labels in the order of the model's outputs, as in a,b,c.")
+    do_regression: bool = flag(False, "The labels are scores, not classes.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.task_name is None and self.dataset_name in ("glue", "nyu-mll/glue"):
+            self.task_name = self.dataset_config_name
+        if self.task_name is not None:
+            self.task_name = self.task_name.lower().replace("-", "")
+            if self.task_name not in TASKS:
+                raise UserError(f"--task_name must be one of {', '.join(TASKS)}.")
+        elif self.data_dir is not None:
+            raise UserError(
+                "--data_dir needs --task_name. For your own data use --train_file or --dataset_name."
+            )
+
+    @property
+    def task(self) -> Task | None:
+        return TASKS[self.task_name] if self.task_name else None
