@@ -24,6 +24,8 @@ class PadCollator:
 
     def __call__(self, rows: list[Mapping[str, Any]]) -> dict[str, torch.Tensor]:
         width = self.length or max(len(row["input_ids"]) for row in rows)
+        if "attention_mask" not in rows[0]:
+            rows = [{**row, "attention_mask": np.ones(len(row["input_ids"]), dtype=int)} for row in rows]
         batch = {}
         for column in rows[0]:
             values = [row[column] for row in rows]

@@ -1,0 +1,20 @@
+"""Extractive question answering: SQuAD's layouts, windows, span decoding and scores."""
+
+from .flags import QaDataArguments
+from .questions import read_questions
+from .reports import log_windows, write_predictions
+from .scores import for_evaluate, score
+from .trainer import QaTrainer
+from .windows import Windowing, make_windows
+
+__all__ = [
+    "QaDataArguments",
+    "QaTrainer",
+    "Windowing",
+    "for_evaluate",
+    "log_windows",
+    "make_windows",
+    "read_questions",
+    "score",
+    "write_predictions",
+]

@@ -1,0 +1,167 @@
+"""A split's text, as pieces that are small enough to tokenise and the same with or without streaming.
+
+A row is a line of a text file, or a row of a table.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import NamedTuple
+
+import datasets
+
+from utils_common import TrainingArguments, UserError, sources
+from utils_common.cache import Cache
+from utils_common.cells import column_key
+from utils_common.console import log
+from utils_common.flags import ModelArguments
+from utils_common.sources import Source
+from utils_common.text_files import BadRows
+
+from .flags import ClmDataArguments
+
+PIECE_CHARACTERS = 1 << 16
+TEXT_COLUMNS = ("text", "content", "document", "body")
+OTHER_COLUMNS = ("id", "idx", "index")
+
+
+class Piece(NamedTuple):
+    text: str
+    rows: int  # how many rows start in it
+    first: bool  # of its document
+    last: bool
+
+
+@dataclass(frozen=True)
+class Corpus:
+    source: Source
+    column: str | None  # None for text files
+    keep_linebreaks: bool
+    skip_bad_rows: bool
+    start: int = 0
+    stop: int | None = None
+
+    @property
+    def size(self) -> int | None:
+        """In rows. A stream from the hub may not say."""
+        return None if self.stop is None else self.stop - self.start
+
+    def pieces(self, bad_rows: BadRows | None = None) -> Iterator[Piece]:
+        if self.column is None:
+            return self._text_pieces()
+        documents = islice(self._documents(bad_rows or BadRows(self.skip_bad_rows)), self.start, self.stop)
+        return (piece for text in documents for piece in _cut([(text, 1)]))
+
+    def _documents(self, bad_rows: BadRows) -> Iterator[str]:
+        for row in self.source.rows([str(self.column)], bad_rows):
+            with bad_rows:
+                yield row.text(str(self.column), may_be_blank=True)
+
+    def _text_pieces(self) -> Iterator[Piece]:
+        started = 0
+
+        def chosen(parts: Iterable[str]) -> Iterator[tuple[str, int]]:
+            nonlocal started
+            new_line = True
+            for part in parts:
+                started += new_line
+                if self.stop is not None and started > self.stop:
+                    return
+                if started > self.start:
+                    yield part, int(new_line)
+                new_line = part.endswith("\n")
+
+        for document in self.source.documents():
+            for piece in _cut(chosen(document)):
+                yield piece if self.keep_linebreaks else piece._replace(text=piece.text.replace("\n", " "))
+
+
+def _cut(parts: Iterable[tuple[str, int]]) -> Iterator[Piece]:
+    """Join one document's parts and cut them at line ends or, in a very long line, before a space."""
+    text, rows, first = "", 0, True
+    for part, new_rows in parts:
+        text, rows, done = text + part, rows + new_rows, 0
+        while len(text) - done > PIECE_CHARACTERS:
+            window = text[done : done + PIECE_CHARACTERS]
+            size = window.rfind("\n") + 1 or max(window.rfind(" "), 0) or len(window)
+            yield Piece(window[:size], rows, first, last=False)
+            rows, first, done = 0, False, done + size
+        text = text[done:]
+    if text or rows:
+        yield Piece(text, rows, first, last=True)
+
+
+def find_corpora(
+    data_args: ClmDataArguments, model_args: ModelArguments, args: TrainingArguments, cache: Cache
+) -> dict[str, Corpus]:
+    """The training and validation text. Local files are read through once, to check and count them."""
+    if args.do_predict:
+        raise UserError("run_clm.py has no --do_predict. To score a test set, give it as --validation_file.")
+    if args.do_train and data_args.streaming and args.max_steps <= 0 and not args.dry_run:
+        raise UserError("Training with --streaming needs --max_steps, because a stream has no length.")
+    dataset = (
+        sources.open_dataset(data_args, model_args, data_args.streaming) if data_args.dataset_name else {}
+    )
+    found = {split: sources.find_source(split, data_args, dataset) for split in ("train", "validation")}
+    holds_out = found["validation"] is None and data_args.validation_split_percentage > 0
+
+    corpora = {}
+    for split in sources.wanted_splits(args):
+        source = found["train" if holds_out else split]
+        if source is None:
+            raise UserError(f"This run needs {split} data. Give --{split}_file or --dataset_name.")
+        args.provenance["data"][split] = source.digest
+        corpus = Corpus(
+            source, _column(source, data_args), data_args.keep_linebreaks, data_args.skip_bad_rows
+        )
+        start, stop = 0, _count_rows(corpus, cache, needed=holds_out)
+        if holds_out:
+            assert stop is not None
+            held = min(max(1, round(stop * data_args.validation_split_percentage / 100)), stop - 1)
+            if not held and args.do_eval:
+                raise UserError(
+                    f"{source.name} has one row, too few to hold any out. Give --validation_file."
+                )
+            start, stop = (held, stop) if split == "train" else (0, held)
+        if limit := data_args.max_train_samples if split == "train" else data_args.max_eval_samples:
+            stop = min(start + limit, stop or start + limit)
+        corpora[split] = replace(corpus, start=start, stop=stop)
+        what = "lines" if corpus.column is None else f"rows (column: {corpus.column})"
+        log.info(f"{split}: {what} {start + 1:,} to {f'{stop:,}' if stop else 'the end'} of {source.name}")
+    return corpora
+
+
+def _column(source: Source, data_args: ClmDataArguments) -> str | None:
+    if source.is_text:
+        return None
+    wanted = [column_key(data_args.text_column_name)] if data_args.text_column_name else list(TEXT_COLUMNS)
+    row = next(source.rows([*wanted, *OTHER_COLUMNS], BadRows(data_args.skip_bad_rows)), None)
+    if row is None:
+        raise UserError(f"{source.name} has no rows.")
+    options = [name for name in wanted if name in row.cells][:1]
+    if not options and not data_args.text_column_name:
+        options = [name for name in row.cells if name not in OTHER_COLUMNS]
+    if len(options) != 1:
+        raise UserError(
+            f"{source.name} has the columns {', '.join(name[:40] for name in row.cells)}. Say which holds "
+            "the text, with --text_column_name. If it has no header, give --column_names."
+        )
+    return options[0]
+
+
+def _count_rows(corpus: Corpus, cache: Cache, needed: bool) -> int | None:
+    dataset = corpus.source.dataset
+    if isinstance(dataset, datasets.IterableDataset):  # reading it through would mean downloading it all
+        split = (dataset.info.splits or {}).get(str(dataset.split))
+        if split and split.num_examples or not needed:
+            return split and split.num_examples or None
+    count = cache.rows(_count, datasets.Features(rows=datasets.Value("int64")), corpus=corpus)[0]["rows"]
+    if not count:
+        raise UserError(f"{corpus.source.name} is empty.")
+    return count
+
+
+def _count(notes: list[str], corpus: Corpus) -> Iterator[dict[str, int]]:
+    bad_rows = BadRows(corpus.skip_bad_rows)
+    yield {"rows": sum(piece.rows for piece in corpus.pieces(bad_rows))}
+    notes += bad_rows.summary()

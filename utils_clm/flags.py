@@ -1,0 +1,41 @@
+"""The flags of run_clm.py."""
+
+from dataclasses import dataclass
+
+from utils_common import UserError
+from utils_common.arguments import flag
+from utils_common.flags import DataArguments, ModelArguments
+
+
+@dataclass
+class ClmModelArguments(ModelArguments):
+    model_type: str | None = flag(None, "To train from scratch: the architecture, such as gpt2 or llama.")
+    config_overrides: str | None = flag(None, "To train from scratch: settings, as in n_layer=2,n_embd=64.")
+    dtype: str = flag(
+        "float32", "The type of the weights.", choices=["float32", "bfloat16", "float16", "auto"]
+    )
+
+    def __post_init__(self) -> None:
+        if not (self.model_name_or_path or self.config_name or self.model_type):
+            raise UserError("Give --model_name_or_path or, to train from scratch, --model_type.")
+        if not (self.model_name_or_path or self.tokenizer_name):
+            raise UserError("Training from scratch needs --tokenizer_name.")
+        if self.config_overrides and self.model_name_or_path:
+            raise UserError("--config_overrides is for training from scratch, not for --model_name_or_path.")
+
+
+@dataclass
+class ClmDataArguments(DataArguments):
+    block_size: int | None = flag(None, "The tokens in a block. The default is 1024, or the model's limit.")
+    eval_stride: int | None = flag(None, "Score with windows that move by this many tokens, not with blocks.")
+    streaming: bool = flag(
+        False, "Read the data as it is needed, in flat memory. Training needs --max_steps."
+    )
+    validation_split_percentage: float = flag(5, "With no validation data, hold out this share of the rows.")
+    keep_linebreaks: bool = flag(True, "Keep a text file's line breaks. Otherwise they become spaces.")
+    text_column_name: str | None = flag(None, "A table's column of documents, if not `text` or the only one.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not 0 <= self.validation_split_percentage < 100:
+            raise UserError("--validation_split_percentage must be at least 0 and below 100.")

@@ -1,0 +1,101 @@
+"""The language-model head, applied to a few positions at a time, so that full logits never exist."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.nn.functional import cross_entropy, linear
+
+from utils_common.collate import IGNORE
+
+CPU_POSITIONS, GPU_POSITIONS = 256, 4096
+
+
+@contextmanager
+def replaced(head: torch.nn.Module, forward: Callable[[torch.Tensor], torch.Tensor]) -> Iterator[None]:
+    """Swap the head's work for one call. It still runs inside the model, where DDP and FSDP expect it."""
+    head.forward = forward
+    try:
+        yield
+    finally:
+        del head.forward
+
+
+def _slices(hidden: torch.Tensor) -> list[slice]:
+    size = CPU_POSITIONS if hidden.device.type == "cpu" else GPU_POSITIONS
+    return [slice(start, start + size) for start in range(0, len(hidden), size)]
+
+
+def token_scores(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    """For each position, its loss and the most likely token."""
+    losses = cross_entropy(logits.float(), targets, reduction="none")
+    return torch.stack([losses, logits.max(dim=-1).indices.float()], dim=-1)
+
+
+def scores_in_slices(head: Any, hidden: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    flat, wanted = hidden.flatten(0, 1), targets.flatten()
+    parts = [token_scores(linear(flat[part], head.weight, head.bias), wanted[part]) for part in _slices(flat)]
+    return torch.cat(parts).unflatten(0, targets.shape)
+
+
+class SummedLoss(torch.autograd.Function):
+    """Cross-entropy through a linear head. Each slice's gradient is taken while its logits are at hand."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: torch.Tensor, weight: torch.Tensor, bias: Any, targets: torch.Tensor
+    ) -> Any:
+        inputs = (hidden, weight, bias)
+        grads = [
+            torch.zeros_like(tensor, dtype=torch.float32) if needed else None
+            for tensor, needed in zip(inputs, ctx.needs_input_grad, strict=False)
+        ]
+        total = hidden.new_zeros((), dtype=torch.float32)
+        for part in _slices(hidden):
+            logits = linear(hidden[part], weight, bias)
+            counted, gold = (targets[part] != IGNORE)[:, None], targets[part].clamp(min=0)[:, None]
+            log_shares = logits.log_softmax(dim=-1, dtype=torch.float32)
+            total -= (log_shares.gather(1, gold) * counted).sum()
+            # The gradient of the loss by the logits is the softmax, less 1 at the target.
+            slope = log_shares.exp_().scatter_add_(1, gold, -torch.ones_like(gold, dtype=torch.float32))
+            slope = slope.to(logits.dtype)
+            if grads[0] is not None:
+                grads[0][part] = (slope @ weight) * counted
+            if grads[1] is not None:
+                grads[1] += slope.T @ (hidden[part] * counted)
+            if grads[2] is not None:
+                grads[2] += (slope * counted).sum(dim=0)
+        ctx.save_for_backward(*grads)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, *outer: Any) -> Any:
+        return *(None if grad is None else grad * outer[0] for grad in ctx.saved_tensors), None
+
+
+@torch.no_grad()
+def plain_head(model: Any) -> torch.nn.Linear | None:
+    """The model's head, if its output is the logits and the loss is their cross-entropy.
+
+    Some models scale or cap the logits, or add to the loss. Known logits, put in the place of the
+    head's output, show whether this one does.
+    """
+    head = model.get_output_embeddings()
+    if type(head) is not torch.nn.Linear or "forward" in vars(head):
+        return None
+    ids = torch.arange(4, device=head.weight.device).view(1, 4)
+    known = (
+        torch.linspace(-100, 100, 4 * head.out_features, device=ids.device)
+        .view(1, 4, -1)
+        .to(head.weight.dtype)
+    )
+    was_training = model.training
+    with replaced(head, lambda hidden: known.clone()):
+        output = model.eval()(input_ids=ids, labels=ids)
+    model.train(was_training)
+    same_logits = output.logits.shape == known.shape and torch.equal(output.logits.float(), known.float())
+    same_loss = torch.isclose(
+        output.loss.float(), cross_entropy(known[0, :-1].float(), ids[0, 1:]), rtol=1e-6
+    )
+    return head if same_logits and same_loss and getattr(output, "aux_loss", None) is None else None

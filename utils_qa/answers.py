@@ -1,0 +1,71 @@
+"""A row's gold answers, in any of the usual shapes, and where they are in the context."""
+
+import ast
+import json
+import re
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from utils_common.cells import Row, as_number, is_blank
+from utils_common.json_files import as_row
+
+ANSWER_COLUMNS = ("answers", "answer", "answer_text")
+
+
+class Answer(NamedTuple):
+    text: str
+    start: int | None
+
+
+def read_answers(row: Row) -> list[Answer] | None:
+    """None if the row is unlabelled, and an empty list if its question has no answer."""
+    if str(row.cells.get("is_impossible")).strip().lower() in ("true", "1"):
+        return []
+    column = next((name for name in ANSWER_COLUMNS if name in row.cells), None)
+    if column is None:
+        return None
+    value = _unpack(row.cells[column], column)
+    pairs = []
+    for item in value if isinstance(value, list) else [value]:
+        if not isinstance(item, dict):
+            pairs.append((item, None if isinstance(value, list) else row.cells.get("answer_start")))
+            continue
+        cells = as_row(row.place, item).cells
+        if "text" not in cells:
+            raise row.bad(f"an answer needs a 'text' field, and this one has {', '.join(cells) or 'none'}")
+        texts, starts = (
+            part if isinstance(part, list) else [part] for part in (cells["text"], cells.get("answer_start"))
+        )
+        pairs += zip(texts, starts + [None] * len(texts), strict=False)
+    return [_answer(row, text, start) for text, start in pairs if not is_blank(text)]
+
+
+def _unpack(value: Any, column: str) -> Any:
+    """A table's `answers` cell may hold a whole list or object, written as JSON or by pandas."""
+    if column != "answers" or not isinstance(value, str) or not re.match(r"\s*(\{|\[\s*[]{\"'])", value):
+        return value
+    for parse in (json.loads, ast.literal_eval):
+        with suppress(ValueError, SyntaxError, RecursionError, MemoryError):
+            return parse(value.strip())
+    return value
+
+
+def _answer(row: Row, text: Any, start: Any) -> Answer:
+    text, number = Row(row.place, {"answer": text}).text("answer"), as_number(start)
+    if number is None and not is_blank(start):
+        raise row.bad(f"answer_start should be a number, not {start!r}")
+    spaces = len(text) - len(text.lstrip())
+    return Answer(text.strip(), None if number is None else int(number) + spaces)
+
+
+def locate(answer: Answer, context: str) -> int | None:
+    """The match nearest to the answer's offset. With no offset, the first that is not inside a word."""
+    if answer.start is None:
+        whole = re.search(rf"(?<!\w){re.escape(answer.text)}(?!\w)", context)
+        if whole:
+            return whole.start()
+    wanted = min(max(answer.start or 0, 0), len(context))
+    matches = context.rfind(answer.text, 0, wanted + len(answer.text)), context.find(answer.text, wanted)
+    return min(
+        (start for start in matches if start >= 0), key=lambda start: abs(start - wanted), default=None
+    )

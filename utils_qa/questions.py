@@ -1,0 +1,120 @@
+"""Each split as a table of questions, checked against their contexts."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import datasets
+
+from utils_common import TrainingArguments, UserError, sources
+from utils_common.cache import Cache
+from utils_common.cells import Row, as_name, is_blank
+from utils_common.console import log
+from utils_common.flags import ModelArguments
+from utils_common.json_files import as_row
+from utils_common.sources import Source
+from utils_common.text_files import BadRows
+
+from .answers import ANSWER_COLUMNS, locate, read_answers
+from .flags import QaDataArguments
+
+COLUMNS = ("id", "title", "question", "context", "answer_start", *ANSWER_COLUMNS)
+TEXT, NUMBER = datasets.Value("string"), datasets.Value("int64")
+FEATURES = datasets.Features(
+    id=TEXT,
+    question=TEXT,
+    context=TEXT,
+    answers=datasets.List(TEXT),  # None if the row is unlabelled
+    answer_starts=datasets.List(NUMBER),  # -1 for an answer that is not in the context
+)
+
+
+def read_questions(
+    data_args: QaDataArguments, model_args: ModelArguments, args: TrainingArguments, cache: Cache
+) -> dict[str, Any]:
+    dataset = sources.open_dataset(data_args, model_args) if data_args.dataset_name else {}
+    tables = {}
+    for split, source in sources.find_sources(data_args, args, dataset).items():
+        options = {"negatives": data_args.version_2_with_negative, "skip": data_args.skip_bad_rows}
+        table = cache.rows(_read, FEATURES, source=source, split=split, **options)
+        if not len(table):
+            raise UserError(f"{source.name} has no questions.")
+        log.info(f"{split}: {len(table):,} questions in {source.name}")
+        table = sources.first_rows(table, split, data_args)
+        if split == "test" and None in (answers := table["answers"][:]):
+            if any(answers):
+                log.warning(
+                    "Some test questions have no answers, so there will be predictions but no scores."
+                )
+            table = table.remove_columns(["answers", "answer_starts"])
+        tables[split] = table
+    return tables
+
+
+def _read(
+    notes: list[str], source: Source, split: str, negatives: bool, skip: bool
+) -> Iterator[dict[str, Any]]:
+    bad_rows, counts = BadRows(skip), Counter[str]()
+    places: dict[str, str] = {}
+    for number, row in enumerate(_flat_rows(source, bad_rows)):
+        with bad_rows:
+            if not places and not {"question", "context"} <= row.cells.keys() and not skip:
+                raise UserError(
+                    f"{row.place}: QA data needs a `question` and a `context`, and this has "
+                    f"{', '.join(name[:40] for name in row.cells)}. If it has no header, give --column_names."
+                )
+            name = str(number) if is_blank(row.cells.get("id")) else as_name(row.text("id"))
+            row = Row(f"{row.place} (id {name})", row.cells)
+            if name in places:
+                raise row.bad(f"this id is already taken, by {places[name]}")
+            question = {"id": name, "question": row.text("question").strip(), "context": row.text("context")}
+            question |= _checked_answers(row, question["context"], split, negatives, counts)
+            places[name] = row.place.removeprefix(f"{source.name}, ").rpartition(" (id")[0]
+            yield question
+    notes += [
+        f"{source.name}: {count:,} {what}." for what, count in counts.items() if count
+    ] + bad_rows.summary()
+
+
+def _checked_answers(
+    row: Row, context: str, split: str, negatives: bool, counts: Counter[str]
+) -> dict[str, Any]:
+    answers = read_answers(row)
+    if split == "test" and (answers is None or not (answers or negatives)):
+        return {"answers": None, "answer_starts": None}
+    if answers is None:
+        raise row.bad("there is no `answers` or `answer` (questions with no labels go in --test_file)")
+    if not answers and not negatives:
+        raise row.bad("this question has no answer, which needs --version_2_with_negative")
+    starts = [locate(answer, context) for answer in answers]
+    for answer, start in zip(answers, starts, strict=True):
+        if start is None and split == "train":
+            raise row.bad(f"the answer {answer.text[:80]!r} is not in the context")
+        counts["answers are not in their context, and no span can match them exactly"] += start is None
+        counts["answer offsets were wrong, and moved to the nearest match"] += (
+            start is not None and answer.start not in (None, start)
+        )
+    return {
+        "answers": [answer.text for answer in answers],
+        "answer_starts": [-1 if s is None else s for s in starts],
+    }
+
+
+def _flat_rows(source: Source, bad_rows: BadRows) -> Iterator[Row]:
+    """One row a question, also from SQuAD's articles and paragraphs."""
+
+    def children(parent: Row, column: str, noun: str) -> Iterator[Row]:
+        with bad_rows:
+            if not isinstance(parent.cells[column], list):
+                raise parent.bad(f"{column!r} should be a list")
+            for number, child in enumerate(parent.cells[column], start=1):
+                with bad_rows:
+                    yield as_row(f"{parent.place}, {noun} {number}", child)
+
+    for row in source.rows(COLUMNS, bad_rows):
+        for paragraph in children(row, "paragraphs", "paragraph") if "paragraphs" in row.cells else [row]:
+            if "qas" not in paragraph.cells:
+                yield paragraph
+                continue
+            for question in children(paragraph, "qas", "question"):
+                yield Row(question.place, {"context": paragraph.cells.get("context")} | question.cells)

@@ -1,0 +1,79 @@
+"""From a window's logits to its best spans, on the device; then from windows to a question's answer."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.functional import pad
+
+
+def best_spans(
+    start_logits: torch.Tensor, end_logits: torch.Tensor, inputs: dict[str, Any], count: int, max_length: int
+) -> dict[str, torch.Tensor]:
+    """The `count` best of all spans in each window's context, as character offsets."""
+    null_position = inputs["null_position"][:, None]
+    null = torch.cat([start_logits.gather(1, null_position), end_logits.gather(1, null_position)], dim=1)
+    outside = (inputs["char_ends"] <= 0) | (inputs["attention_mask"] == 0)
+    start_logits, end_logits = (
+        logits.masked_fill(outside, -math.inf) for logits in (start_logits, end_logits)
+    )
+
+    # scores[row, i, n] is for the span from token i to token i + n.
+    max_length = min(max_length, start_logits.shape[1])
+    ends = pad(end_logits, (0, max_length - 1), value=-math.inf).unfold(1, max_length, 1)
+    scores = (start_logits[:, :, None] + ends).flatten(1)
+    scores, best = pad(scores, (0, count), value=-math.inf).topk(count)
+    first = (best // max_length).clamp(max=start_logits.shape[1] - 1)
+    last = (first + best % max_length).clamp(max=start_logits.shape[1] - 1)
+    return {
+        "null": null,
+        "score": scores,
+        "start_logit": start_logits.gather(1, first),
+        "end_logit": end_logits.gather(1, last),
+        "start": inputs["char_starts"].gather(1, first),
+        "end": inputs["char_ends"].gather(1, last),
+    }
+
+
+@dataclass
+class Prediction:
+    id: str
+    text: str  # empty for "no answer"
+    best_span: str  # what the answer would be if there had to be one
+    null_odds: float  # by how much "no answer" outscores it
+    candidates: list[tuple[str, float, float]]  # text, start logit and end logit, best first
+
+    def n_best(self) -> list[dict[str, Any]]:
+        scores = np.array([start + end for _, start, end in self.candidates])
+        shares = np.exp(scores - scores.max())
+        return [
+            {"text": text, "start_logit": start, "end_logit": end, "probability": share}
+            for (text, start, end), share in zip(
+                self.candidates, (shares / shares.sum()).tolist(), strict=True
+            )
+        ]
+
+
+def choose_answer(
+    name: str, context: str, windows: dict[str, np.ndarray], null_threshold: float | None
+) -> Prediction:
+    """`windows` holds `best_spans` of one question. With no threshold, there is always an answer."""
+    count = windows["score"].shape[1]
+    order = np.argsort(-windows["score"], axis=None, kind="stable")
+    fields = (
+        windows[key].ravel()[order].tolist() for key in ("score", "start", "end", "start_logit", "end_logit")
+    )
+    found: dict[tuple[int, int], tuple[str, float, float]] = {}
+    for score, start, end, *logits in zip(*fields, strict=True):
+        if math.isfinite(score) and len(found) < count:  # neighbouring windows find the same span
+            found.setdefault((start, end), (context[start:end], *logits))
+    # A long context has windows without the answer, so the window least sure of "no answer" speaks.
+    null = ("", *min(windows["null"].tolist(), key=sum))
+    candidates = list(found.values()) or [null]
+    best_span, odds = candidates[0][0], sum(null[1:]) - sum(candidates[0][1:])
+    if null_threshold is None or not found:
+        return Prediction(name, best_span, best_span, odds, candidates)
+    candidates = sorted([*candidates, null], key=lambda candidate: -sum(candidate[1:]))
+    return Prediction(name, "" if odds > null_threshold else best_span, best_span, odds, candidates)

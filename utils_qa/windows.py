@@ -1,0 +1,120 @@
+"""From a question and a long context to overlapping windows that fit the model."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+
+from utils_common import UserError
+
+NOT_A_WORD = -1  # the offset of a token that no answer may start or end on
+
+# Only a question's first window carries these, so that a long context is stored once.
+QUESTION_COLUMNS = {
+    "id": pa.string(),
+    "question": pa.string(),
+    "context": pa.string(),
+    "answers": pa.list_(pa.string()),
+    "answer_starts": pa.list_(pa.int64()),
+}
+
+
+@dataclass(frozen=True)
+class Windowing:
+    length: int
+    stride: int
+    max_question: int
+
+    @classmethod
+    def fit(cls, tokenizer: Any, length: int, stride: int) -> "Windowing":
+        if not tokenizer.is_fast:
+            raise UserError("QA needs a fast tokenizer, because only those map tokens back to the text.")
+        free = length - tokenizer.num_special_tokens_to_add(pair=True) - stride
+        if free < 2:
+            raise UserError(
+                f"Windows of {length} tokens cannot share {stride} and still hold a question. "
+                f"Lower --doc_stride (to {length // 3}, say) or raise --max_seq_length."
+            )
+        # Even after the longest question, each window must reach well into new text.
+        return cls(length, stride, max_question=free * 3 // 4)
+
+
+def make_windows(
+    batch: dict[str, list], tokenizer: Any, windowing: Windowing, for_training: bool
+) -> pa.Table:
+    """Tokenise each pair whole and slice it. The tokenizer's own overflow panics on a long question."""
+    encoded = tokenizer(batch["question"], batch["context"], return_offsets_mapping=True, verbose=False)
+    offsets = encoded.pop("offset_mapping")
+    columns: dict[str, list] = defaultdict(list)
+    for number, context in enumerate(batch["context"]):
+        sides = encoded.sequence_ids(number)
+        spans = [
+            _trim(context, *span) if side == 1 else None
+            for side, span in zip(sides, offsets[number], strict=True)
+        ]
+        gold = (
+            _gold_tokens(spans, batch["answers"][number], batch["answer_starts"][number])
+            if "answers" in batch
+            else None
+        )
+        for index, kept in enumerate(_window_positions(sides, windowing)):
+            window = {
+                name: [values[number][position] for position in kept] for name, values in encoded.items()
+            }
+            null = (
+                window["input_ids"].index(tokenizer.cls_token_id)
+                if tokenizer.cls_token_id in window["input_ids"]
+                else 0
+            )
+            extras: dict[str, Any] = {"question_cut": index == 0 and sides.count(0) > windowing.max_question}
+            if "answers" in batch:
+                inside = gold is not None and gold[0] in kept and gold[1] in kept
+                start, end = map(kept.index, gold) if gold and inside else (null, null)
+                extras |= {"start_positions": start, "end_positions": end}
+            if not for_training:
+                starts, ends = zip(
+                    *(spans[position] or (NOT_A_WORD, NOT_A_WORD) for position in kept), strict=True
+                )
+                extras |= {"null_position": null, "char_starts": starts, "char_ends": ends}
+                extras |= {
+                    name: None if index else batch[name][number] for name in QUESTION_COLUMNS if name in batch
+                }
+            for name, value in (window | extras).items():
+                columns[name].append(value)
+    token_list = pa.list_(pa.int32())
+    types = QUESTION_COLUMNS | dict.fromkeys([*encoded, "char_starts", "char_ends"], token_list)
+    return pa.table({name: pa.array(values, types.get(name)) for name, values in columns.items()})
+
+
+def _trim(context: str, start: int, end: int) -> tuple[int, int] | None:
+    """Some tokenizers count the space before a word as a part of it."""
+    text = context[start:end].replace("\ufeff", " ")
+    word = text.strip()
+    start += text.find(word)
+    return (start, start + len(word)) if word else None
+
+
+def _gold_tokens(
+    spans: list[tuple[int, int] | None], texts: list[str], starts: list[int]
+) -> tuple[int, int] | None:
+    """The first and last token of the first answer that is in the context."""
+    for text, start in zip(texts, starts, strict=True):
+        inside = [
+            n for n, span in enumerate(spans) if span and start < span[1] and span[0] < start + len(text)
+        ]
+        if start >= 0 and inside:
+            return inside[0], inside[-1]
+    return None
+
+
+def _window_positions(sides: list[int | None], windowing: Windowing) -> list[list[int]]:
+    """For each window, the positions that it keeps of the whole encoded pair."""
+    question = [position for position, side in enumerate(sides) if side == 0]
+    context = [position for position, side in enumerate(sides) if side == 1]
+    frame = [position for position, side in enumerate(sides) if side is None] + question[
+        : windowing.max_question
+    ]
+    room = windowing.length - len(frame)
+    starts = range(0, max(len(context) - windowing.stride, 1), room - windowing.stride)
+    return [sorted(frame + context[start : start + room]) for start in starts]
