@@ -1,0 +1,105 @@
+import os
+import shutil
+import tempfile
+
+import pytest
+
+# These come before any import of torch or the hub client, which read them once.
+SCRATCH = tempfile.mkdtemp(prefix="everyrank-tests-")
+os.environ |= {
+    "OMP_NUM_THREADS": "1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "TOKENIZERS_PARALLELISM": "false",
+    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # asking whether there is a GPU must not spoil a fork
+    "HF_DATASETS_CACHE": f"{SCRATCH}/datasets",
+    "HF_METRICS_CACHE": f"{SCRATCH}/metrics",
+    "HF_MODULES_CACHE": f"{SCRATCH}/modules",
+    "PYTHONPATH": os.pathsep.join(
+        filter(None, [os.path.dirname(os.path.dirname(__file__)), os.getenv("PYTHONPATH")])
+    ),
+}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-gpus", type=int, default=0, help="fail unless this many GPUs are visible")
+    parser.addoption("--smoke-table", action="store_true", help="end with a table of the cases")
+
+
+def pytest_configure(config):
+    if "pretrained" not in config.option.markexpr.replace("not pretrained", ""):
+        os.environ["HF_HUB_OFFLINE"] = "1"
+    from .launch import GPUS
+
+    if (wanted := config.option.require_gpus) > GPUS:
+        raise pytest.UsageError(f"--require-gpus {wanted}: this machine shows {GPUS}")
+
+
+def pytest_unconfigure():
+    shutil.rmtree(SCRATCH, ignore_errors=True)
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if not config.option.smoke_table:
+        return
+    from .launch import GPUS
+
+    outcomes = {"passed": "pass", "failed": "FAIL", "error": "FAIL", "skipped": "skipped"}
+    reports = [
+        (word, report) for key, word in outcomes.items() for report in terminalreporter.stats.get(key, [])
+    ]
+    terminalreporter.write_line(f"\n{'case':<62}{'backend':<9}{'seconds':>7}  result")
+    for word, report in sorted(reports, key=lambda pair: pair[1].nodeid):
+        case = report.nodeid.partition("::test_")[2].replace("_", " ")
+        backend = "nccl" if GPUS >= 2 else "gloo"
+        terminalreporter.write_line(f"{case:<62}{backend:<9}{getattr(report, 'duration', 0):>7.0f}  {word}")
+
+
+@pytest.fixture(autouse=True)
+def _hide_gpus(request, monkeypatch):
+    if request.node.get_closest_marker("cpu"):
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    """A folder of saved models with their tokenizers."""
+    import transformers
+
+    from . import tiny
+
+    folder = tmp_path_factory.mktemp("models")
+    wordpiece, byte_level = tiny.wordpiece(), tiny.byte_level()
+    for name, (model, tokenizer) in {
+        "bert": (tiny.bert(transformers.BertModel), wordpiece),
+        "bert-dropout": (tiny.bert(transformers.BertModel, dropout=0.1), wordpiece),
+        "sentiment": (tiny.bert(id2label={0: "NEGATIVE", 1: "POSITIVE"}), wordpiece),
+        "unnamed": (tiny.bert(), wordpiece),
+        "gpt2": (tiny.gpt2(), byte_level),
+        "gpt2-dropout": (tiny.gpt2(dropout=0.1), byte_level),
+    }.items():
+        model.save_pretrained(folder / name)
+        tokenizer.save_pretrained(folder / name)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def flags(models):
+    """The flags that give a script a tiny model and the sample data."""
+    from .launch import SAMPLES
+
+    def make(task, model=None, dropout=False):
+        name, data, extra = {
+            "glue": ("bert", "reviews_{}.csv", ""),
+            "qa": (
+                "bert",
+                "questions_{}.json",
+                "--max_seq_length 48 --doc_stride 16",
+            ),  # several windows each
+            "clm": ("gpt2", "logbook_{}.txt", "--block_size 48"),
+        }[task]
+        model = model or models / (name + "-dropout" * dropout)
+        train, dev = (SAMPLES / data.format(split) for split in ("train", "dev"))
+        return f"--model_name_or_path {model} --train_file {train} --validation_file {dev} {extra}"
+
+    return make

@@ -1,0 +1,60 @@
+"""Things that go wrong in a rank. Each function here is a `before` for `launch.script`."""
+
+import os
+import resource
+import signal
+import time
+
+import transformers
+
+
+def on_rank(rank):
+    return rank is None or int(os.getenv("RANK", "0")) == rank
+
+
+def at_step(step, action, rank=None, event="on_step_end"):
+    def handle(self, args, state, control, **_):
+        if state.global_step == step and on_rank(rank):
+            action()
+
+    transformers.trainer.DEFAULT_CALLBACKS.append(
+        type("Fault", (transformers.TrainerCallback,), {event: handle})
+    )
+
+
+def kill():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def terminate():
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+def stall():
+    time.sleep(600)
+
+
+def terminate_and_stall():
+    terminate()
+    stall()
+
+
+def fill_disk():
+    """From now on, the system fails any write past 8 kB in a file."""
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (8192, 8192))
+
+
+def kill_in_next_save():
+    """Die with the weights written, and the optimiser not yet."""
+    import torch
+
+    torch.save = lambda *_, **__: kill()
+
+
+def kill_after(seconds):
+    import threading
+
+    timer = threading.Timer(seconds, kill)
+    timer.daemon = True
+    timer.start()

@@ -1,0 +1,21 @@
+"""Imported once by the fork server, so that each test rank starts in milliseconds."""
+
+import importlib
+
+for name in (
+    *(
+        "utils_qa",
+        "utils_glue",
+        "utils_clm",
+        "utils_common.dry_run",
+        "sklearn.metrics",
+        "scipy.stats",
+        "peft",
+    ),
+    *(f"transformers.models.{kind}.modeling_{kind}" for kind in ("bert", "gpt2", "llama")),
+    *("transformers.models.auto.tokenization_auto", "torch.distributed.fsdp", "pytest", "tools.events"),
+):
+    importlib.import_module(name)
+
+# The Trainer collects garbage before it trains. Walking these modules would copy all their pages.
+importlib.import_module("gc").freeze()
