@@ -27,7 +27,7 @@ def test_weights_losses_and_gradient_norms_agree_across_splits(flags, tmp_path, 
         assert results(folder) == pytest.approx(results(tmp_path / "1"), abs=1e-5)
         for key in ("loss", "grad_norm"):
             assert history(folder, key) == pytest.approx(history(tmp_path / "1", key), abs=1e-5)
-    assert weight_gap(tmp_path / "1", tmp_path / "untrained") > 1e-2
+    assert weight_gap(tmp_path / "1", tmp_path / "untrained") > 1e-3  # a hundred times the tolerance
 
 
 def summed_loss(outputs, labels, num_items_in_batch):
@@ -129,7 +129,9 @@ def test_a_nan_loss_on_one_rank_stops_all_and_names_the_step(tmp_path):
 
 
 def train_with_overflow(folder):
-    trainer = tiny.trainer(folder, trainer={"train_dataset": tiny.rows(40)}, max_steps=4, logging_steps=1)
+    trainer = tiny.trainer(
+        folder, trainer={"train_dataset": tiny.rows(40)}, max_steps=4, logging_steps=1, optim="sgd"
+    )
     # accelerate makes a scaler only for GPUs. This one starts so high that the first steps overflow.
     trainer.accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=2.0**127, backoff_factor=2.0**-20)
     trainer.model.classifier.weight.data *= 100

@@ -91,6 +91,8 @@ def plain_head(model: Any) -> torch.nn.Linear | None:
         .to(head.weight.dtype)
     )
     was_training = model.training
+    if getattr(model, "loss_type", "") is None:  # as in GPT-2, where it means the default and a warning
+        model.loss_type = "ForCausalLM"
     with replaced(head, lambda hidden: known.clone()):
         output = model.eval()(input_ids=ids, labels=ids)
     model.train(was_training)

@@ -36,7 +36,7 @@ class Cache:
         self.workers = data_args.preprocessing_num_workers or 1
 
     def rows(self, read: Callable[..., Iterable[dict]], features: datasets.Features, **settings: Any) -> Any:
-        """The table of what `read(notes, **settings)` yields. Lines added to `notes` are logged on each use."""
+        """The table that `read(notes, **settings)` yields. Lines added to `notes` are logged on each use."""
 
         def build(folder: Path, notes: list[str]) -> None:
             schema = features.arrow_schema

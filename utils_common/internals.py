@@ -61,6 +61,14 @@ class TrainerInternals(transformers.Trainer):
         if self.is_fsdp_enabled and not self.accelerator.is_fsdp2:
             raise UserError("FSDP version 1 is not supported. Set the version to 2 in the FSDP config.")
 
+    def choose_fsdp_units(self) -> None:
+        """Shard layer by layer. accelerate shards the token embedding itself, and fails to do so twice."""
+        plugin, model = self.accelerator.state.fsdp_plugin, weights.core(self.model)
+        if plugin.transformer_cls_names_to_wrap is None and getattr(model, "_no_split_modules", None):
+            embedding = model.get_input_embeddings()
+            units = {type(part).__name__ for part in model.modules() if embedding not in part.modules()}
+            plugin.transformer_cls_names_to_wrap = sorted(units.intersection(model._no_split_modules))
+
     def without_unused_columns(self, dataset: Any) -> tuple[Any, Any]:
         """The data set and the collator, cut down to the columns that the model or the task takes."""
         models = (weights.unwrap(self.model), weights.core(self.model))

@@ -15,6 +15,8 @@ from .errors import UserError
 from .flags import ModelArguments
 from .weights import ADAPTER_TASK_CONFIG
 
+# With our three heads, these use every weight in every step.
+USE_ALL_WEIGHTS = {"bert", "distilbert", "roberta", "gpt2", "llama"}
 PEFT_TASKS = {
     "SequenceClassification": "SEQ_CLS",
     "QuestionAnswering": "QUESTION_ANS",
@@ -93,7 +95,9 @@ def load_model(
     """Load the weights, in float32 unless `options` has a dtype. With no model name, make new ones."""
     transformers.set_seed(args.seed)  # a new head must be the same on every rank
     options = {"dtype": "float32", **options}
-    base, new_weights = _adapter_base(model_args), []
+    if args.ddp_find_unused_parameters is None and config.model_type in USE_ALL_WEIGHTS:
+        args.ddp_find_unused_parameters = False  # the search costs time, and warns on every rank
+    base = _adapter_base(model_args)
     if model_args.model_name_or_path is None:
         if model_args.use_peft:
             raise UserError("--use_peft needs a pretrained model. Give --model_name_or_path.")
@@ -104,7 +108,7 @@ def load_model(
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()  # its report takes a screen; ours takes a line
     try:
-        options |= {"ignore_mismatched_sizes": True} | {"config": config, "output_loading_info": True}
+        options |= {"config": config, "ignore_mismatched_sizes": True, "output_loading_info": True}
         model, report = _load(auto_class, name, model_args, **options)
     finally:
         transformers.logging.set_verbosity(verbosity)

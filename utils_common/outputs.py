@@ -16,7 +16,7 @@ from .board import Board
 from .console import log_table
 from .errors import UserError
 
-TIMINGS = ("runtime", "per_second", "total_flos")
+NOT_SCORES = ("runtime", "per_second", "total_flos", "epoch")
 
 
 def redirect_to_scratch(args: TrainingArguments) -> None:
@@ -100,7 +100,7 @@ class OutputFolder:
 
     def log_closing_table(self, board: Board) -> None:
         scores = {
-            key: value for key, value in self.results.items() if not any(word in key for word in TIMINGS)
+            key: value for key, value in self.results.items() if not any(word in key for word in NOT_SCORES)
         }
         log_table("Results", scores)
         paths: dict[str, Any] = {"model": self.path} if self.has_model else {}

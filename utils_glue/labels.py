@@ -120,10 +120,10 @@ def _from_data(examples: Examples, seen: list[str], outputs: int) -> list[str]:
     numbers = [as_number(label) for label in seen]
     if seen and None not in numbers and any((number or 0) % 1 for number in numbers):
         raise UserError("The labels look like scores. Add --do_regression or, if they are classes, --labels.")
-    if "train" not in examples.tables:
+    if "train" not in examples.tables and (outputs or not seen):
         raise UserError(
-            f"The model's outputs have no names to match with the data's labels ({', '.join(sorted(seen)[:12])}). "
-            "Give their order with --labels."
+            "The model's outputs have no names to match with the data's labels "
+            f"({', '.join(sorted(seen)[:12])}). Give their order with --labels."
         )
     return sorted(seen, key=_key if None in numbers else lambda label: as_number(label) or 0)
 

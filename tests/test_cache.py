@@ -1,0 +1,60 @@
+"""The cache follows content, settings and code, and is built once for each disk."""
+
+import os
+import shutil
+from functools import partial
+
+import pytest
+
+from .launch import SAMPLES, results, script, script_path
+from .test_five_failures import count_tokenising
+
+
+def tokenisings(tmp_path, name, command, ranks=2, **options):
+    """The ranks that tokenised, once for each time that they did."""
+    diary = tmp_path / "diary"
+    diary.write_text("")
+    command = f"--cache_dir {tmp_path}/cache --do_eval --output_dir {tmp_path}/out {command}"
+    script(name, command, ranks, before=partial(count_tokenising, diary), **options).ok()
+    return diary.read_text().split()
+
+
+@pytest.mark.parametrize("task", ["glue", "qa", "clm"])
+def test_a_second_run_tokenises_nothing(flags, tmp_path, task):
+    command = f"{flags(task)} --do_train --max_steps 1 --overwrite_output_dir"
+    assert tokenisings(tmp_path, task, command) == ["0", "0"]
+    assert tokenisings(tmp_path, task, command) == []
+
+
+def test_content_settings_and_code_each_count(flags, tmp_path):
+    data, copy, helper = tmp_path / "dev.csv", tmp_path / "my_glue.py", tmp_path / "helper.py"
+    shutil.copy(SAMPLES / "reviews_dev.csv", data)
+    helper.write_text("def clean(texts):\n    return texts\n")
+    source = script_path("glue").read_text().replace('[batch["text"]] if', '[clean(batch["text"])] if')
+    copy.write_text(f"import sys\nsys.path.insert(0, {str(tmp_path)!r})\nfrom helper import clean\n{source}")
+    losses = []
+
+    def run(extra=""):
+        count = len(tokenisings(tmp_path, copy, f"{flags('glue')} --validation_file {data} {extra}"))
+        losses.append(results(tmp_path / "out")["eval_loss"])
+        return count
+
+    assert run() == 1
+    os.utime(data)
+    assert run() == 0
+    stamp = data.stat()
+    data.write_text(data.read_text().replace("kettle", "camera"))  # the same size
+    os.utime(data, ns=(stamp.st_atime_ns, stamp.st_mtime_ns))
+    assert run() == 1
+    assert run("--max_seq_length 6") == 1
+    helper.write_text("def clean(texts):\n    return [text[::-1] for text in texts]\n")
+    assert run() == 1
+    assert len(set(losses)) == 4
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize(("node", "builders"), [("{node}", ["0", "2"]), ("0", ["0"])])
+def test_overwrite_cache_builds_once_for_each_disk(flags, tmp_path, node, builders):
+    command = f"{flags('glue')} --cache_dir {tmp_path}/cache{node} --overwrite_cache"
+    for _ in ("cold", "warm"):
+        assert tokenisings(tmp_path, "glue", command, ranks=4, nodes=2) == builders
