@@ -146,7 +146,7 @@ def torchrun(ranks=2):
 
 
 def without_timings(metrics):
-    return {key: value for key, value in metrics.items() if not key.endswith(("runtime", "per_second"))}
+    return {key: value for key, value in metrics.items() if "runtime" not in key and "per_second" not in key}
 
 
 def read(path):

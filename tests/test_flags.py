@@ -55,7 +55,7 @@ def ask_for_parallelism(folder, way):
     if way == "accelerate config":
         os.environ["ACCELERATE_USE_PARALLELISM_CONFIG"] = "true"
     elif way == "model":
-        model.is_distributed_loading_by_transformers = True
+        model._is_distributed_loading_by_transformers = True
     tiny.trainer(
         folder, model, parallelism_config=ParallelismConfig(**{way: 2}) if way.endswith("size") else None
     )

@@ -154,12 +154,13 @@ def test_regression_on_pairs_with_decimal_commas(run, tmp_path):
     ]
     content = "Left;Right;Score\n" + "".join(lines)
     job = run(
-        "--do_train --do_eval --do_regression --text_column_names left,right --max_seq_length 9",
+        "--do_train --do_eval --do_regression --text_column_names left,right --max_seq_length 8",
         "bert",
         train=content,
         validation=content,
     ).ok()
-    assert "truncated to 9 tokens" in job.log and " 0 truncated" not in job.log
+    too_long = sum(len(ids) > 8 for ids in tiny.wordpiece()(TEXTS, TEXTS[::-1])["input_ids"])
+    assert too_long and f"{too_long} truncated to 8 tokens" in job.log
     guesses, metrics = (
         np.array([row["prediction"] for row in predictions(tmp_path)]),
         results(tmp_path / "out"),

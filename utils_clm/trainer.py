@@ -16,8 +16,8 @@ class ClmTrainer(Trainer):
 
     extra_columns = ("bytes", "rows")
 
-    def __init__(self, *, keep_tokens: bool = False, **keywords: Any) -> None:
-        super().__init__(**keywords)
+    def __init__(self, *arguments: Any, keep_tokens: bool = False, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
         self.keep_tokens, self.predicts_next_token = keep_tokens, True
         model = weights.core(self.model)
         own_loss = self.compute_loss_func or type(self).compute_loss is not ClmTrainer.compute_loss

@@ -100,6 +100,9 @@ class TrainingArguments(transformers.TrainingArguments):
     def _refuse_unsafe_combinations(self) -> None:
         if self.fsdp and ranks.world_size() == 1:
             raise UserError("--fsdp shards a model over several processes. Launch with torchrun, or drop it.")
+        from_launcher = os.getenv("FSDP_VERSION", "1") if os.getenv("ACCELERATE_USE_FSDP") == "true" else 2
+        if int(self.fsdp_config.get("version", 2) if self.fsdp else from_launcher) != 2:
+            raise UserError("FSDP version 1 is not supported. Set the version to 2 in the FSDP config.")
         if self.accelerator_config.split_batches:
             raise UserError(
                 "split_batches is not supported: give --per_device_train_batch_size for one rank."

@@ -35,7 +35,7 @@ class Board:
     """Writes each event at once, with no thread, so that a kill loses nothing that was logged."""
 
     def __init__(self, args: TrainingArguments) -> None:
-        self.enabled = "tensorboard" in args.report_to and ranks.rank() == 0
+        self.enabled = "tensorboard" in (args.report_to or ()) and ranks.rank() == 0
         self.output_dir = Path(args.output_dir)
         self.root = Path(os.getenv("TENSORBOARD_LOGGING_DIR") or self.output_dir / "runs").expanduser()
         self.path: Path | None = None

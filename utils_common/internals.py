@@ -36,6 +36,9 @@ class TrainerInternals(transformers.Trainer):
     loss_is_scaled_for_ga = False  # every loss is a mean over its own batch; `_run_step` weighs it
     extra_columns: tuple[str, ...] = ()
 
+    control: transformers.TrainerControl
+    is_fsdp_enabled: bool
+
     # Set by `Trainer.train`.
     identity: dict[str, Any]
     resumed: dict[str, Any]
@@ -58,8 +61,6 @@ class TrainerInternals(transformers.Trainer):
             if state.mixed_precision != "no":
                 state.fsdp_plugin.set_mixed_precision(state.mixed_precision)
             self.is_fsdp_enabled = True
-        if self.is_fsdp_enabled and not self.accelerator.is_fsdp2:
-            raise UserError("FSDP version 1 is not supported. Set the version to 2 in the FSDP config.")
 
     def choose_fsdp_units(self) -> None:
         """Shard layer by layer. accelerate shards the token embedding itself, and fails to do so twice."""

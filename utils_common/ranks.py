@@ -72,7 +72,8 @@ def join(backend: str | None = None, timeout: float | None = None) -> None:
     if timeout is not None and timeout != _job.timeout:
         # Set only now: ranks may start further apart than a short time-out allows.
         _job.timeout = timeout
-        for group in (dist.group.WORLD, _job.prompt):
+        groups: list[Any] = [dist.group.WORLD, _job.prompt]
+        for group in groups:
             group.set_timeout(timedelta(seconds=timeout))
 
 

@@ -75,7 +75,8 @@ def merge(mine: list[Record], rows: int, digest: str) -> Result:
         widest = np.max([array.shape for array in arrays], axis=0)[1:]
         whole = np.full((rows, *widest), IGNORE if arrays[0].dtype.kind in "if" else 0, arrays[0].dtype)
         for array, record in zip(arrays, records, strict=True):
-            whole[(record.numbers, *(slice(width) for width in array.shape[1:]))] = array
+            place: Any = (record.numbers, *(slice(width) for width in array.shape[1:]))
+            whole[place] = array
         return whole
 
     per_row = _map_leaves(in_input_order, *(record.per_row for record in records))

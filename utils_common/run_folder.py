@@ -100,7 +100,7 @@ def decide(args: TrainingArguments, identity: dict[str, Any], resume: str | bool
             raise UserError(f"{folder} holds no complete checkpoint to resume from.")
         return Start(latest)
     asked = Path(str(resume)) if resume and str(resume).lower() != "false" else None
-    asked_for = ranks.gather(asked and str(asked))[0]
+    asked_for = ranks.gather(str(asked) if asked else None)[0]
     # A restart repeats --resume_from_checkpoint, and must not lose what came after that checkpoint.
     if restart and latest and asked_for in (None, records[0]["resumed_from"]):
         return Start(latest, asked_for=records[0]["resumed_from"])

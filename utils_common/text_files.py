@@ -75,7 +75,7 @@ def read_lines(path: Path, encoding: str, limit: int = MAX_ROW_CHARACTERS) -> It
     except LookupError:
         raise UserError(f"--encoding: there is no encoding called {encoding}.") from None
     except (OSError, EOFError, zlib.error) as error:
-        raise UserError(f"Cannot read {path}: {error}") from None
+        raise UserError(f"{path} cannot be read: {error}") from None
 
 
 def read_whole_lines(path: Path, encoding: str) -> Iterator[str]:

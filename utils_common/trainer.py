@@ -35,7 +35,7 @@ class Trainer(Evaluator):
 
     loss_is_plain_mean: bool | None = None  # None: only for transformers' own classifiers and language models
 
-    @functools.wraps(transformers.Trainer.__init__, assigned=())
+    @functools.wraps(transformers.Trainer.__init__, assigned=())  # type: ignore[misc]  # shows its signature
     def __init__(self, model: Any = None, args: Any = None, *others: Any, **keywords: Any) -> None:
         args = TrainingArguments() if args is None else args
         if not isinstance(args, TrainingArguments):

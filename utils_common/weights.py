@@ -61,7 +61,9 @@ def save_weights(model: Any, weights: dict[str, Any], folder: Path, original_nam
     if is_peft(model):
         model.save_pretrained(folder, state_dict=weights)
         (folder / "README.md").unlink(missing_ok=True)  # an empty template; the Trainer writes the card
-        core(model).config.to_json_file(folder / ADAPTER_TASK_CONFIG)
+        inner = core(model)
+        inner.config.architectures = [type(inner).__name__.removeprefix("FSDP")]
+        inner.config.to_json_file(folder / ADAPTER_TASK_CONFIG)
     elif isinstance(model, PreTrainedModel):
         model.save_pretrained(folder, state_dict=dict(weights), save_original_format=original_names)
     else:
@@ -76,7 +78,10 @@ def load_weights(model: Any, folder: Path) -> None:
     if is_peft(unwrap(model)):
         from peft import get_peft_model_state_dict
 
-        tensors = get_peft_model_state_dict(unwrap(model), tensors, save_embedding_layers=False)
+        # peft renames what it saves. It gets stand-ins, because it would hand back copies of shards.
+        live, stand_ins = list(tensors.values()), {name: torch.tensor(n) for n, name in enumerate(tensors)}
+        renamed = get_peft_model_state_dict(unwrap(model), stand_ins, save_embedding_layers=False)
+        tensors = {name: live[number] for name, number in renamed.items()}
     restored = set()
     for path in sorted(folder.glob("*.safetensors")):
         with safetensors.safe_open(path, framework="pt") as saved:

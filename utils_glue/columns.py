@@ -120,7 +120,7 @@ def _named_label(names: list[str], data_args: GlueDataArguments, earlier: Column
 
 def _plain_texts(names: list[str], rest_is_text: bool) -> tuple[str, ...]:
     pairs = [pair for pair in PAIRS if set(pair) <= set(names)]
-    singles = [(name,) for name in TEXTS if name in names]
+    singles: list[tuple[str, ...]] = [(name,) for name in TEXTS if name in names]
     if ("question",) in singles and len(names) > 1:
         singles.append(())  # a question is often half of a pair, so it is not plain
     options = pairs or singles or ([tuple(names)] if len(names) == 1 and rest_is_text else [])

@@ -66,11 +66,12 @@ def choose_answer(
         windows[key].ravel()[order].tolist() for key in ("score", "start", "end", "start_logit", "end_logit")
     )
     found: dict[tuple[int, int], tuple[str, float, float]] = {}
-    for score, start, end, *logits in zip(*fields, strict=True):
+    for score, start, end, start_logit, end_logit in zip(*fields, strict=True):
         if math.isfinite(score) and len(found) < count:  # neighbouring windows find the same span
-            found.setdefault((start, end), (context[start:end], *logits))
+            found.setdefault((start, end), (context[start:end], start_logit, end_logit))
     # A long context has windows without the answer, so the window least sure of "no answer" speaks.
-    null = ("", *min(windows["null"].tolist(), key=sum))
+    null_start, null_end = min(windows["null"].tolist(), key=sum)
+    null = ("", null_start, null_end)
     candidates = list(found.values()) or [null]
     best_span, odds = candidates[0][0], sum(null[1:]) - sum(candidates[0][1:])
     if null_threshold is None or not found:

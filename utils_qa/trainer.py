@@ -20,8 +20,8 @@ class QaTrainer(Trainer):
     extra_columns = DECODING_COLUMNS
     loss_is_plain_mean = True
 
-    def __init__(self, *, data_args: QaDataArguments, **keywords: Any) -> None:
-        super().__init__(**keywords)
+    def __init__(self, *arguments: Any, data_args: QaDataArguments, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
         self.data_args = data_args
         if "cls_index" in inspect.signature(weights.core(self.model).forward).parameters:
             raise UserError("This model has a beam-search head, which run_qa.py does not decode.")

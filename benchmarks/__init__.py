@@ -1,0 +1,1 @@
+"""everyrank beside the plain transformers.Trainer. Run it with `python -m benchmarks`."""

@@ -1,0 +1,110 @@
+"""The three tasks on the plain transformers.Trainer, done the way of the Hugging Face examples.
+
+`stock` pads to the maximum length, and `tuned` to each batch's longest row. Both evaluate in file
+order, gather all QA logits before decoding, and compute a language model's full logits.
+"""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+import datasets
+import numpy as np
+import transformers
+
+from utils_qa.scores import match
+
+from .jobs import Run
+
+Prepared = tuple[Any, list[dict[str, Any]], Callable[[Any], dict[str, float]]]
+
+
+def _read(run: Run) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in run.file.read_text(encoding="utf-8").splitlines()]
+
+
+def _glue(run: Run, tokenizer: Any, padding: str | bool) -> Prepared:
+    options = {"padding": padding, "truncation": True, "max_length": run.job.length}
+    features = [dict(tokenizer(row["text"], **options), labels=row["label"]) for row in _read(run)]
+
+    def score(result: Any) -> dict[str, float]:
+        return {"accuracy": (result.predictions.argmax(-1) == result.label_ids).mean()}
+
+    return transformers.AutoModelForSequenceClassification, features, score
+
+
+def _qa(run: Run, tokenizer: Any, padding: str | bool) -> Prepared:
+    rows, features, windows = _read(run), [], []
+    options = {"padding": padding, "truncation": "only_second", "max_length": run.job.length, "stride": 128}
+    for number, row in enumerate(rows):
+        encoded = tokenizer(
+            row["question"],
+            row["context"],
+            return_overflowing_tokens=True,
+            return_offsets_mapping=True,
+            **options,
+        )
+        answer = row["answers"][0]
+        ends = answer["answer_start"], answer["answer_start"] + len(answer["text"]) - 1
+        for window, ids in enumerate(encoded["input_ids"]):
+            gold = [encoded.char_to_token(window, place, 1) for place in ends]
+            start, end = (0, 0) if None in gold else gold
+            mask = encoded["attention_mask"][window]
+            features.append(
+                {"input_ids": ids, "attention_mask": mask, "start_positions": start, "end_positions": end}
+            )
+            spans = zip(encoded["offset_mapping"][window], encoded.sequence_ids(window), strict=True)
+            windows.append((number, {token: span for token, (span, side) in enumerate(spans) if side == 1}))
+
+    def score(result: Any) -> dict[str, float]:
+        best = [(-np.inf, "")] * len(rows)
+        for (number, spans), start_logits, end_logits in zip(windows, *result.predictions, strict=True):
+            for first in np.argsort(start_logits)[-20:].tolist():
+                for last in np.argsort(end_logits)[-20:].tolist():
+                    if first in spans and last in spans and 0 <= last - first < 30:
+                        text = rows[number]["context"][spans[first][0] : spans[last][1]]
+                        best[number] = max(best[number], (start_logits[first] + end_logits[last], text))
+        golds = [[answer["text"] for answer in row["answers"]] for row in rows]
+        return {
+            "f1": 100
+            * float(
+                np.mean([match(text, gold, False)[1] for (_, text), gold in zip(best, golds, strict=True)])
+            )
+        }
+
+    return transformers.AutoModelForQuestionAnswering, features, score
+
+
+def _clm(run: Run, tokenizer: Any, padding: str | bool) -> Prepared:
+    ids, size = tokenizer(run.file.read_text(encoding="utf-8"), verbose=False)["input_ids"], run.job.length
+    blocks = [ids[start : start + size] for start in range(0, len(ids) - size + 1, size)]
+
+    def score(result: Any) -> dict[str, float]:
+        return {"accuracy": (result.predictions[:, :-1] == result.label_ids[:, 1:]).mean()}
+
+    return (
+        transformers.AutoModelForCausalLM,
+        [{"input_ids": block, "labels": block} for block in blocks],
+        score,
+    )
+
+
+def build(run: Run, side: str) -> Any:
+    job, is_clm = run.job, run.job.task == "clm"
+    tokenizer = transformers.AutoTokenizer.from_pretrained(job.model)
+    prepare = {"glue": _glue, "qa": _qa, "clm": _clm}[job.task]
+    auto_class, features, score = prepare(run, tokenizer, "max_length" if side == "stock" else False)
+    dataset = datasets.Dataset.from_list(features)
+    return transformers.Trainer(
+        model=auto_class.from_pretrained(job.model, dtype="float32"),
+        args=transformers.TrainingArguments(
+            **run.settings(), use_cpu=not transformers.utils.is_torch_cuda_available()
+        ),
+        train_dataset=dataset,
+        eval_dataset=dataset,
+        data_collator=transformers.default_data_collator
+        if is_clm
+        else transformers.DataCollatorWithPadding(tokenizer),
+        compute_metrics=score,
+        preprocess_logits_for_metrics=(lambda logits, _: logits.argmax(-1)) if is_clm else None,
+    )

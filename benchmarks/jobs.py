@@ -1,0 +1,56 @@
+"""What is measured, and the form of a measurement."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+SQUAD = "distilbert/distilbert-base-cased-distilled-squad"
+GPT2 = "distilbert/distilgpt2"
+
+
+@dataclass(frozen=True)
+class Job:
+    task: str
+    model: str
+    file: str
+    rows: int  # sentences, questions or blocks
+    batch: int
+    length: int
+    trains: bool = False
+
+
+JOBS = {
+    "sst2-eval": Job("glue", SST2, "glue/SST-2/dev.tsv", 160, 8, 128),
+    "squad-eval": Job("qa", SQUAD, "squad/dev-v1.1.json", 64, 8, 384),
+    "sst2-train": Job("glue", SST2, "glue/SST-2/train.tsv", 64, 32, 128, trains=True),
+    "squad-train": Job("qa", SQUAD, "squad/train-v1.1.slice.json", 24, 12, 384, trains=True),
+    "clm-eval": Job("clm", GPT2, "wikitext2/test.txt", 8, 8, 1024),
+    "clm-train": Job("clm", GPT2, "wikitext2/test.txt", 8, 8, 1024, trains=True),
+}
+
+
+@dataclass(frozen=True)
+class Run:
+    """One side's go at one job."""
+
+    job: Job
+    file: Path  # the sampled rows
+    folder: Path
+    bf16: bool
+    dropout: bool = True
+
+    def settings(self) -> dict[str, Any]:
+        """The training arguments of all sides. In file order, each step holds the same rows."""
+        return {
+            "output_dir": str(self.folder),
+            "per_device_train_batch_size": self.job.batch,
+            "per_device_eval_batch_size": self.job.batch,
+            "num_train_epochs": 1,
+            "train_sampling_strategy": "sequential",
+            "logging_steps": 500 if self.dropout else 1,
+            "save_strategy": "no",
+            "report_to": "none",
+            "disable_tqdm": True,
+            "bf16": self.bf16,
+        }

@@ -1,0 +1,114 @@
+"""One side's go at one job, in a process of its own, so that its peak memory is its own."""
+
+import importlib
+import sys
+import time
+from typing import Any
+
+import torch
+import transformers
+
+from utils_common import TrainingArguments, cli
+from utils_common.console import peak_memory_mb
+from utils_common.flags import MetricArguments, ModelArguments
+
+from . import baselines
+from .jobs import Run
+
+SCRIPT_FLAGS = {
+    "glue": ("GlueDataArguments", "GlueModelArguments"),
+    "qa": ("QaDataArguments", None),
+    "clm": ("ClmDataArguments", "ClmModelArguments"),
+}
+
+
+def build_everyrank(run: Run) -> Any:
+    """The Trainer exactly as the script builds it."""
+    job, script = run.job, importlib.import_module(f"run_{run.job.task}")
+    flags = run.settings() | {"model_name_or_path": job.model, "validation_file": run.file}
+    flags |= {"do_train": True, "train_file": run.file} if job.trains else {"do_eval": True}
+    flags["block_size" if job.task == "clm" else "max_seq_length"] = job.length
+    sys.argv[1:] = [f"--{name}={value}" for name, value in flags.items()]
+    data, model = (getattr(script, name) if name else ModelArguments for name in SCRIPT_FLAGS[job.task])
+    return script.build_trainer(*cli.parse_flags("", data, model, MetricArguments, TrainingArguments))[0]
+
+
+def matrix_flops(model: Any, lengths: list[int], trains: bool) -> float:
+    """The multiplications and additions in the model's matrix products, on real tokens alone."""
+    layers = torch.nn.Linear | transformers.pytorch_utils.Conv1D
+    per_token = sum(part.weight.numel() for part in model.base_model.modules() if isinstance(part, layers))
+    per_token += model.get_output_embeddings().weight.numel() if model.can_generate() else 0
+    # Attention takes two products for each pair of tokens, of which a decoder needs half.
+    per_pair = (1 if model.can_generate() else 2) * model.config.hidden_size * model.config.num_hidden_layers
+    return (3 if trains else 1) * 2 * sum(per_token * length + per_pair * length**2 for length in lengths)
+
+
+def matmul_rate(bf16: bool) -> float:
+    """The best FLOPs a second that this machine reaches on one large product."""
+    device, size = ("cuda", 8192) if torch.cuda.is_available() else ("cpu", 2048)
+    matrix = torch.randn(size, size, device=device, dtype=torch.bfloat16 if bf16 else torch.float32)
+    times = []
+    for _ in range(6):
+        start = _now()
+        torch.nn.functional.linear(matrix, matrix)
+        times.append(_now() - start)
+    return 2 * size**3 / min(times)
+
+
+def _now() -> float:
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+class _StepClock(transformers.TrainerCallback):
+    """Times the steps, and leaves out the set-up that a long run pays once."""
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        self.start = _now()
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        self.end = _now()
+
+
+def measure(run: Run, side: str) -> dict[str, Any]:
+    start = _now()
+    trainer = build_everyrank(run) if side == "everyrank" else baselines.build(run, side)
+    start_up, model = _now() - start, trainer.model
+    dataset = trainer.train_dataset if run.job.trains else trainer.eval_dataset
+    lengths = [
+        sum(row["attention_mask"]) if "attention_mask" in row else len(row["input_ids"]) for row in dataset
+    ]
+
+    with torch.no_grad():  # the first pass reads the weights from disk
+        model.eval()(torch.tensor([dataset[0]["input_ids"][:32]], device=model.device))
+    padded: list[int] = []
+    model.register_forward_pre_hook(
+        lambda _, __, inputs: padded.append(inputs["input_ids"].numel()), with_kwargs=True
+    )
+    if run.job.trains:
+        for part in model.modules():
+            if isinstance(part, torch.nn.Dropout) and not run.dropout:
+                part.p = 0.0
+        trainer.add_callback(clock := _StepClock())
+        trainer.train()
+        scores = {"loss": trainer.state.log_history[0].get("loss")}
+        seconds = clock.end - clock.start
+    else:
+        start = _now()
+        metrics = trainer.evaluate()
+        seconds = _now() - start
+        # The stock QA loss counts padding, so only its F1 can be compared.
+        scores = {
+            name: metrics[f"eval_{name}"]
+            for name in (["f1"] if run.job.task == "qa" else ["loss", "accuracy"])
+        }
+    return {
+        "seconds": seconds,
+        "start_up": start_up,
+        "tokens": sum(lengths),
+        "padding": 1 - sum(lengths) / sum(padded),
+        "flops": matrix_flops(model, lengths, run.job.trains),
+        "memory_mb": peak_memory_mb(trainer.args.device),
+        "scores": scores,
+    }
