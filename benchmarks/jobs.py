@@ -15,7 +15,7 @@ class Job:
     model: str
     file: str
     rows: int  # sentences, questions or blocks
-    batch: int
+    batch: int  # for training; evaluation is at each side's default, which for stock is 8
     length: int
     trains: bool = False
 
@@ -45,7 +45,6 @@ class Run:
         return {
             "output_dir": str(self.folder),
             "per_device_train_batch_size": self.job.batch,
-            "per_device_eval_batch_size": self.job.batch,
             "num_train_epochs": 1,
             "train_sampling_strategy": "sequential",
             "logging_steps": 500 if self.dropout else 1,

@@ -30,6 +30,14 @@ def test_dealing_gives_equal_steps_each_batch_once_and_even_costs():
     assert len({sum(cost for cost, _ in batches.deal(range(24), rank, 3)) for rank in range(3)}) == 1
 
 
+def test_evaluation_batches_grow_only_with_short_rows_of_like_length():
+    lengths = [10] * 30 + [500] * 9 + [5] * 3
+    assert [len(batch) for batch in batches.evaluation_batches(lengths, 8, 0)] == [8] * 5 + [2]
+    grown = list(batches.evaluation_batches(lengths, 8, 200))
+    assert [len(batch) for batch in grown] == [8, 8, 20, 6]
+    assert sorted(sum(grown, [])) == list(range(42))
+
+
 def test_buckets():
     assert sorted({batches.bucket(length) for length in range(1, 1025)}) == [
         32,

@@ -33,14 +33,17 @@ def flag(default: Any, help: str, **options: Any) -> Any:
 class TrainingArguments(transformers.TrainingArguments):
     report_to: None | str | list[str] = flag("tensorboard", "Where to log results.", nargs="+")
     restore_callback_states_from_checkpoint: bool = flag(True, "Resume callbacks, such as early stopping.")
+    per_device_eval_batch_size: int = flag(
+        None, "Rows in a batch. The default is 8, or more if they are short."
+    )
     overwrite_output_dir: bool = flag(False, "Replace a finished or different run in --output_dir.")
     early_stopping_patience: int | None = flag(None, "Stop after this many evaluations with no new best.")
     sigterm_timeout: float = flag(25.0, "Seconds to save a checkpoint after SIGTERM. torchrun allows 30.")
     dry_run: bool = flag(False, "Check the data, then try one step, one evaluation batch and one save.")
 
     def __post_init__(self) -> None:
-        self._refuse_unsafe_modes()
         self._set_safe_defaults()
+        self._refuse_unsafe_modes()
         ranks.join(self.ddp_backend or ("gloo" if self.use_cpu else None), self.ddp_timeout)
         super().__post_init__()
         self._n_gpu: int = min(self._n_gpu, 1)  # more would mean DataParallel
@@ -57,6 +60,9 @@ class TrainingArguments(transformers.TrainingArguments):
         return self.__dict__ | {"hub_token": None}
 
     def _set_safe_defaults(self) -> None:
+        self.eval_batches_grow = self.per_device_eval_batch_size is None
+        if self.eval_batches_grow:
+            self.per_device_eval_batch_size = 8
         # accelerate forms one job on CPUs only when told to use them.
         if not torch.cuda.is_available() and (ranks.launched() or not torch.accelerator.is_available()):
             self.use_cpu = True

@@ -21,6 +21,7 @@ class Device:
 
 CPU = Device(pass_cost=64, max_tokens=2048)
 GPU = Device(pass_cost=8192)  # a smaller pass would not fill the device
+EVALUATION_TOKENS = {"cpu": 1024, "cuda": 4096}  # enough to keep the device busy on short rows
 FEWEST_PASSES = Device(pass_cost=1e12)
 
 
@@ -60,6 +61,21 @@ def _cheapest_cuts(widths: np.ndarray, max_rows: int, device: Device) -> list[in
     while cuts[-1] < len(widths):
         cuts.append(next_cut[cuts[-1]])
     return cuts
+
+
+def evaluation_batches(lengths: Lengths, rows: int, tokens: int) -> Iterator[list[int]]:
+    """Batches of `rows` rows, longest first. Rows of about the same length join in, up to `tokens`."""
+    order, start = longest_first(lengths), 0
+    while start < len(order):
+        width, end = lengths[order[start]], start + rows
+        while (
+            end < len(order)
+            and 0 < (end + 1 - start) * width <= tokens
+            and lengths[order[end]] >= 0.8 * width
+        ):
+            end += 1
+        yield order[start:end]
+        start = end
 
 
 def deal(batches: Iterable[T], rank: int, world_size: int) -> Iterator[tuple[T, bool]]:

@@ -13,6 +13,7 @@ from transformers import set_seed
 
 from . import batches, ranks, rows
 from .arguments import TrainingArguments
+from .batches import Lengths
 from .collate import widen
 from .errors import UserError
 
@@ -191,9 +192,9 @@ class EvalLoader(Loader):
     digest = ""
 
     def __len__(self) -> int:
-        if self.size is None:
-            raise TypeError("this stream has no length")
-        return math.ceil(self.size / (self.args.per_device_eval_batch_size * ranks.world_size()))
+        if self.lengths is None:
+            raise TypeError("a stream's batches are not known in advance")
+        return math.ceil(len(list(self._plan(self.lengths))) / ranks.world_size())
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         return (batch.inputs for batch in self.batches() if batch.counts)
@@ -202,18 +203,22 @@ class EvalLoader(Loader):
         dealt = batches.deal(self._orders(), ranks.rank(), ranks.world_size())
         return (batch for (batch,) in self._load([order._replace(counts=counts)] for order, counts in dealt))
 
+    def _plan(self, lengths: Lengths) -> Iterator[list[int]]:
+        grows = self.args.eval_batches_grow and self.maker.buckets is None  # more sizes, more graphs
+        tokens = batches.EVALUATION_TOKENS.get(self.args.device.type, 0) if grows else 0
+        return batches.evaluation_batches(lengths, self.args.per_device_eval_batch_size, tokens)
+
     def _orders(self) -> Iterator[Order]:
-        size = self.args.per_device_eval_batch_size
         if self.lengths is not None:
             self._note_read(len(self.lengths), rows.digest(self.lengths))
-            for numbers in batches.chunks(batches.longest_first(self.lengths), size):
+            for numbers in self._plan(self.lengths):
                 yield Order(numbers, None, True, (self.seed, numbers[0]))
             return
         self.rows_read, self.digest = 0, ""
-        for chunk in self._read_stream(size * STREAM_SORT_BATCHES):
+        for chunk in self._read_stream(self.args.per_device_eval_batch_size * STREAM_SORT_BATCHES):
             first = self.rows_read
             self._note_read(first + len(chunk), rows.digest([self.digest, chunk]))
-            for places in batches.chunks(batches.longest_first([rows.length(row) for row in chunk]), size):
+            for places in self._plan([rows.length(row) for row in chunk]):
                 numbers = [first + place for place in places]
                 yield Order(numbers, [chunk[place] for place in places], True, (self.seed, numbers[0]))
         self._note_read(self.rows_read, self.digest)
