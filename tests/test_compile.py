@@ -58,22 +58,16 @@ def test_a_compiled_run_logs_what_an_eager_one_does(flags, tmp_path, task, mode)
 
 
 def count_graphs(folder):
-    graphs, shapes = [], set()
-
-    @torch._dynamo.register_backend
-    def counting(graph, _):
-        graphs.append(graph)
-        return graph
-
+    shapes = set()
     data = tiny.rows(203, longest=300)
     trainer = tiny.trainer(
-        folder, trainer={"train_dataset": data}, num_train_epochs=1, torch_compile_backend="counting"
+        folder, trainer={"train_dataset": data}, num_train_epochs=1, torch_compile_backend="eager"
     )
     plain_move = trainer.to_device
     trainer.to_device = lambda inputs: shapes.add(inputs["input_ids"].shape) or plain_move(inputs)
     trainer.train()
     trainer.evaluate(data)
-    return len(graphs), shapes
+    return torch._dynamo.utils.counters["stats"]["unique_graphs"], shapes
 
 
 def test_rows_of_many_lengths_make_few_shapes_and_few_graphs(tmp_path):

@@ -122,8 +122,12 @@ def _read_settings(path: Path, actions: dict[str, argparse.Action]) -> dict[str,
 
 def _as_flag_value(action: Any, value: Any) -> Any:
     """Read a setting as its flag would be read. YAML takes 2e-5 for text, and `no` for False."""
+    if value is None and action.default is not None:
+        raise ValueError(value)
     if value is None or isinstance(value, dict):
         return value
+    if action.type is int and isinstance(value, float) and value.is_integer():
+        return int(value)
     if action.nargs == "+":
         return [str(item) for item in value] if isinstance(value, list) else [str(value)]
     if isinstance(value, bool) and action.type is not string_to_bool:

@@ -69,7 +69,7 @@ def read_lines(path: Path, encoding: str, limit: int = MAX_ROW_CHARACTERS) -> It
                 line = file.readline(limit)
     except UnicodeError:
         raise UserError(
-            f"{path}, line {number}: this is not {encoding} text. Save the file as UTF-8, or name its "
+            f"{path}, line {number}: this is not {encoding} text, or holds a NUL. Save the file as UTF-8, or name its "
             "encoding, as in --encoding cp1252 or --encoding utf-16."
         ) from None
     except LookupError:

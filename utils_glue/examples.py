@@ -1,5 +1,6 @@
 """Each split as a table of id, text, text_pair and label. Labels are still as the user wrote them."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,7 +10,7 @@ import datasets
 
 from utils_common import TrainingArguments, UserError, sources
 from utils_common.cache import Cache
-from utils_common.cells import as_name, is_blank
+from utils_common.cells import as_name, as_number, is_blank
 from utils_common.console import log
 from utils_common.csv_files import Layout
 from utils_common.flags import ModelArguments
@@ -60,7 +61,7 @@ def read_examples(
 def _read(
     notes: list[str], source: Source, columns: Columns, known: list[str], is_test: bool, skip: bool
 ) -> Iterator[dict[str, str | None]]:
-    bad_rows = BadRows(skip)
+    bad_rows, total = BadRows(skip), 0.0
     for number, row in enumerate(source.rows(known, bad_rows)):
         with bad_rows:
             # Real pairs, as in QQP, have an empty half now and then. A test row always gets a prediction.
@@ -68,6 +69,10 @@ def _read(
                 row.text(name, may_be_blank=is_test or len(columns.texts) == 2) for name in columns.texts
             ]
             unlabelled = columns.label is None or (is_test and is_blank(row.cells.get(columns.label)))
+            value = as_number(row.cells.get(columns.label or ""))
+            if texts[0].strip().lower() in ("total", "sum") and value and math.isclose(value, total):
+                raise row.bad("this looks like a spreadsheet's row of totals")
+            total += value or 0
             has_id = columns.id is not None and not is_blank(row.cells.get(columns.id))
             yield {
                 "id": as_name(row.text(str(columns.id))) if has_id else str(number),

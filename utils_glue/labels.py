@@ -1,6 +1,7 @@
 """Which output of the model each label is. They are matched by name or by id, and never guessed."""
 
 import re
+import unicodedata
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -15,11 +16,12 @@ from utils_common.text_files import BadRow, BadRows
 from .examples import Examples
 from .flags import GlueDataArguments, GlueModelArguments
 
+MISSING = {"na", "n/a", "nan", "null", "none", "-", "?"}
 UNLABELLED = -1  # how the hub marks the rows of a test set
 
 
 def _key(name: str) -> str:
-    return " ".join(name.split()).casefold()
+    return " ".join(unicodedata.normalize("NFKC", name).split()).casefold()
 
 
 def _as_id(label: str, count: int) -> int | None:
@@ -70,9 +72,13 @@ def choose_labels(
     return labels, {split: first_rows(table, split, data_args) for split, table in checked.items()}
 
 
+def _main_table(examples: Examples) -> Any:
+    return examples.tables.get("train", examples.tables.get("validation"))
+
+
 def _seen(examples: Examples) -> list[str]:
     """The labels of the training data, or else of the data to evaluate, once each."""
-    table = examples.tables.get("train", examples.tables.get("validation"))
+    table = _main_table(examples)
     labels = [] if table is None else table.unique("label")
     return list({_key(label): label for label in sorted(labels, reverse=True)}.values())
 
@@ -125,7 +131,26 @@ def _from_data(examples: Examples, seen: list[str], outputs: int) -> list[str]:
             "The model's outputs have no names to match with the data's labels "
             f"({', '.join(sorted(seen)[:12])}). Give their order with --labels."
         )
+    _refuse_slips(examples, seen)
     return sorted(seen, key=_key if None in numbers else lambda label: as_number(label) or 0)
+
+
+def _refuse_slips(examples: Examples, seen: list[str]) -> None:
+    """A stray full stop, or a mark for a missing value, must not become a class of its own."""
+    keys = set(map(_key, seen))
+    among_numbers = all(as_number(label) is not None or _key(label) in MISSING for label in seen)
+    for label in seen:
+        key = _key(label)
+        is_error = re.fullmatch(r"#(n/a|[a-z/0]+[!?])", key)  # a spreadsheet's, such as #DIV/0!
+        if is_error or (among_numbers and key in MISSING) or (key[-1] in ".,;" and key[:-1] in keys):
+            raise UserError(
+                f"{_place_of(_main_table(examples), label)}: the label {label!r} looks like a slip. "
+                "Mend it or, if it is a class, name all the classes with --labels."
+            )
+
+
+def _place_of(table: Any, label: str) -> str:
+    return table["place"][table["label"][:].index(label)]
 
 
 def _check(table: Any, split: str, labels: Labels, data_args: GlueDataArguments) -> Any:
@@ -164,7 +189,7 @@ def _refuse_ambiguous_commas(table: Any, found: list[str]) -> None:
     """1,250 is a little over 1 only if some other score shows the comma to be a decimal one."""
     with_commas = [label for label in found if "," in label and as_number(label) is not None]
     if with_commas and all(re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", label) for label in with_commas):
-        place = table["place"][table["label"][:].index(with_commas[0])]
+        place = _place_of(table, with_commas[0])
         raise UserError(
             f"{place}: the comma in {with_commas[0]} may mark decimals or thousands. Write 1.25 or 1250."
         )
