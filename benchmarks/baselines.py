@@ -95,8 +95,11 @@ def build(run: Run, side: str) -> Any:
     prepare = {"glue": _glue, "qa": _qa, "clm": _clm}[job.task]
     auto_class, features, score = prepare(run, tokenizer, "max_length" if side == "stock" else False)
     dataset = datasets.Dataset.from_list(features)
+    model = auto_class.from_pretrained(job.model, dtype="float32")
+    if is_clm:  # without this, the Trainer counts 1,024 targets in a block of GPT-2's that has 1,023
+        model.loss_type = "ForCausalLM"
     return transformers.Trainer(
-        model=auto_class.from_pretrained(job.model, dtype="float32"),
+        model=model,
         args=transformers.TrainingArguments(
             **run.settings(), use_cpu=not transformers.utils.is_torch_cuda_available()
         ),

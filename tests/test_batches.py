@@ -30,11 +30,13 @@ def test_dealing_gives_equal_steps_each_batch_once_and_even_costs():
     assert len({sum(cost for cost, _ in batches.deal(range(24), rank, 3)) for rank in range(3)}) == 1
 
 
-def test_evaluation_batches_grow_only_with_short_rows_of_like_length():
+def test_evaluation_batches_shrink_with_long_rows_and_grow_with_short_ones_of_like_length():
     lengths = [10] * 30 + [500] * 9 + [5] * 3
-    assert [len(batch) for batch in batches.evaluation_batches(lengths, 8, 0)] == [8] * 5 + [2]
-    grown = list(batches.evaluation_batches(lengths, 8, 200))
-    assert [len(batch) for batch in grown] == [8, 8, 20, 6]
+    assert [len(batch) for batch in batches.evaluation_batches(lengths, 8, batches.GPU, False)] == [8] * 5 + [
+        2
+    ]
+    grown = list(batches.evaluation_batches(lengths, 8, batches.Device(0, 200, 2500), True))
+    assert [len(batch) for batch in grown] == [5, 5, 20, 9, 3]
     assert sorted(sum(grown, [])) == list(range(42))
 
 

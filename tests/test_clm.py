@@ -182,6 +182,16 @@ def test_the_sliced_loss_has_the_plain_gradient(monkeypatch):
     torch.testing.assert_close(torch.autograd.grad(loss / 3, inputs), torch.autograd.grad(plain / 3, inputs))
 
 
+def test_sliced_scores_equal_those_of_full_logits(monkeypatch):
+    monkeypatch.setattr(sliced, "CPU_LOGITS", 60)  # ten tokens a slice, and a short last one
+    torch.manual_seed(0)
+    head, hidden = torch.nn.Linear(5, 37).requires_grad_(False), 30 * torch.randn(2, 3, 5)
+    targets = torch.tensor([[0, 9, 10], [36, -100, 21]])
+    losses = torch.nn.functional.cross_entropy(head(hidden).transpose(1, 2), targets, reduction="none")
+    expected = torch.stack([losses, head(hidden).argmax(-1)], dim=-1)
+    torch.testing.assert_close(sliced.scores_in_slices(head, hidden, targets), expected)
+
+
 def score_and_step(folder, kind, settings):
     from utils_clm import ClmTrainer
 

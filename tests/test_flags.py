@@ -79,7 +79,8 @@ def count_gpus_used():
 
 
 def test_plain_python_never_falls_into_data_parallel():
-    assert spawn(1, count_gpus_used).ok().values == [8]
+    job = spawn(1, count_gpus_used).ok()
+    assert job.values == [8] and "Using one of 2 GPUs" in job.log
 
 
 def test_a_yaml_file_is_read_as_flags_are(models, tmp_path):

@@ -97,6 +97,16 @@ def test_each_row_is_used_once_an_epoch(tmp_path, kind):
     assert len(batches) > 2 * 6  # the steps were split by length
 
 
+def train_on_a_wrong_length(folder, claimed):
+    kind = type("Wrong", (tiny.Stream,), {"__len__": lambda self: claimed})
+    tiny.trainer(folder, trainer={"train_dataset": kind(tiny.rows(24))}).train()
+
+
+@pytest.mark.parametrize("claimed", [16, 23, 25])
+def test_a_stream_must_be_as_long_as_it_says(tmp_path, claimed):
+    assert f"does not hold {claimed} rows" in spawn(1, train_on_a_wrong_length, tmp_path, claimed).log
+
+
 def test_a_users_own_loss_gets_whole_batches(tmp_path):
     batches = spawn(1, watch_batches, tmp_path, list, True).ok().values[0]
     assert [len(rows) for _, rows in batches] == [6] * 10

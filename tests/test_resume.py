@@ -87,6 +87,16 @@ def test_sigterm_saves_at_the_next_step(command, unbroken, tmp_path, rank):
     assert_same_run(tmp_path, unbroken)
 
 
+def test_sigterm_in_the_last_step_still_saves(command, unbroken, tmp_path):
+    command = f"{command} {tmp_path} --save_strategy no"
+    assert script("glue", command, 2, before=partial(faults.at_step, 12, faults.terminate, 1)).codes == [
+        143,
+        143,
+    ]
+    assert "checkpoint-12" in script("glue", command, 2).ok().log
+    assert_same_run(tmp_path, unbroken)
+
+
 def test_a_full_disk_gives_a_message_and_leaves_the_last_checkpoint(command, unbroken, tmp_path):
     job = script(
         "glue",

@@ -86,6 +86,16 @@ def test_fsdp_trains_resumes_and_evaluates_as_ddp_does(flags, tmp_path, task, ex
     )
 
 
+def test_fsdp_trains_and_scores_in_bf16(flags, tmp_path):
+    run = f"{flags('clm')} --do_train --do_eval --max_steps 30 --learning_rate 0.03 --logging_steps 1 --bf16"
+    script("clm", f"{run} --fsdp --output_dir {tmp_path}/fsdp", 2).ok()
+    script("clm", f"{flags('clm', tmp_path / 'fsdp')} --do_eval --output_dir {tmp_path}/plain").ok()
+    sharded, plain = results(tmp_path / "fsdp"), results(tmp_path / "plain")
+    assert plain["eval_accuracy"] > 0.3
+    assert sharded["eval_accuracy"] == pytest.approx(plain["eval_accuracy"], abs=0.02)
+    assert sharded["eval_loss"] == pytest.approx(plain["eval_loss"], abs=0.02)
+
+
 def share_of_weights_held(folder):
     trainer = tiny.trainer(folder, trainer={"train_dataset": tiny.rows(1)}, fsdp=True, max_steps=1)
     trainer.evaluate(tiny.Stream(tiny.rows(1)))

@@ -1,4 +1,4 @@
-"""The language-model head, applied to a few positions at a time, so that full logits never exist."""
+"""The language-model head, applied in slices, so that full logits never exist."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,7 +9,8 @@ from torch.nn.functional import cross_entropy, linear
 
 from utils_common.collate import IGNORE
 
-CPU_POSITIONS, GPU_POSITIONS = 256, 4096
+CPU_POSITIONS, GPU_POSITIONS = 256, 4096  # in a slice for training
+CPU_LOGITS, GPU_LOGITS = 1 << 21, 1 << 27  # in a slice for evaluation
 
 
 @contextmanager
@@ -34,9 +35,21 @@ def token_scores(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
 
 
 def scores_in_slices(head: Any, hidden: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-    flat, wanted = hidden.flatten(0, 1), targets.flatten()
-    parts = [token_scores(linear(flat[part], head.weight, head.bias), wanted[part]) for part in _slices(flat)]
-    return torch.cat(parts).unflatten(0, targets.shape)
+    """`token_scores` from a slice of the vocabulary at a time. Such products are the fastest."""
+    width = max(1, (CPU_LOGITS if hidden.device.type == "cpu" else GPU_LOGITS) // targets.numel())
+    gold = torch.zeros_like(targets, dtype=torch.float32)
+    parts = []
+    for start in range(0, head.out_features, width):
+        part = slice(start, start + width)
+        logits = linear(hidden, head.weight[part], None if head.bias is None else head.bias[part]).float()
+        place = (targets - start).clamp(0, logits.shape[-1] - 1)
+        gold = torch.where(place == targets - start, logits.gather(-1, place[..., None])[..., 0], gold)
+        top, token = logits.max(dim=-1)
+        parts.append((top, token + start, logits.sub_(top[..., None]).exp_().sum(dim=-1)))
+    tops, tokens, sums = (torch.stack(values) for values in zip(*parts, strict=True))
+    top, winner = tops.max(dim=0)
+    losses = (top - gold) + (sums * (tops - top).exp()).sum(dim=0).log()
+    return torch.stack([losses * (targets != IGNORE), tokens.gather(0, winner[None])[0].float()], dim=-1)
 
 
 class SummedLoss(torch.autograd.Function):
@@ -62,7 +75,9 @@ class SummedLoss(torch.autograd.Function):
             slope = slope.to(logits.dtype)
             if grads[0] is not None:
                 grads[0][part] = (slope @ weight) * counted
-            if grads[1] is not None:
+            if grads[1] is not None and slope.dtype == torch.float32:
+                grads[1].addmm_(slope.T, hidden[part] * counted)  # with no second matrix of the head's size
+            elif grads[1] is not None:
                 grads[1] += slope.T @ (hidden[part] * counted)
             if grads[2] is not None:
                 grads[2] += (slope * counted).sum(dim=0)

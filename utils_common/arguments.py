@@ -8,6 +8,7 @@ import torch
 import transformers
 
 from . import ranks
+from .console import log
 from .errors import UserError
 
 LOWER_IS_BETTER = {"loss", "perplexity", "bits", "mse", "rmse", "mae", "wer", "cer", "error"}
@@ -46,7 +47,9 @@ class TrainingArguments(transformers.TrainingArguments):
         self._refuse_unsafe_modes()
         ranks.join(self.ddp_backend or ("gloo" if self.use_cpu else None), self.ddp_timeout)
         super().__post_init__()
-        self._n_gpu: int = min(self._n_gpu, 1)  # more would mean DataParallel
+        if self.n_gpu > 1:  # that would mean DataParallel
+            log.warning(f"Using one of {self.n_gpu} GPUs. Launch with torchrun to use them all.")
+            self._n_gpu = 1
         self._refuse_unsafe_combinations()
         # For the run record. `parse_flags` and `find_sources` fill it in.
         self.provenance: dict[str, dict[str, Any]] = {"settings": {}, "task": {}, "data": {}}

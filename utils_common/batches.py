@@ -13,16 +13,19 @@ Lengths = Sequence[int] | np.ndarray
 
 @dataclass(frozen=True)
 class Device:
-    """What cutting a step into more passes through the model costs and saves."""
+    """Which sizes of a pass through the model suit a device, in tokens."""
 
-    pass_cost: float  # the fixed cost of a pass, as a number of tokens
+    pass_cost: float  # the fixed cost of one more training pass
+    busy_tokens: int = 0  # an evaluation batch of this size keeps the device busy
     max_tokens: float = float("inf")  # larger passes take more memory and are no faster
 
+    def rows_that_fit(self, rows: int, width: int) -> int:
+        return int(min(rows, max(1, self.max_tokens / max(width, 1))))
 
-CPU = Device(pass_cost=64, max_tokens=2048)
-GPU = Device(pass_cost=8192)  # a smaller pass would not fill the device
-EVALUATION_TOKENS = {"cpu": 1024, "cuda": 4096}  # enough to keep the device busy on short rows
-FEWEST_PASSES = Device(pass_cost=1e12)
+
+CPU = Device(pass_cost=64, busy_tokens=1024, max_tokens=2048)
+GPU = Device(pass_cost=8192, busy_tokens=4096)  # a smaller training pass would not fill the device
+WHOLE_BATCHES = Device(pass_cost=1e12)
 
 
 def chunks(items: Iterable[T], size: int) -> Iterator[list[T]]:
@@ -53,8 +56,7 @@ def _cheapest_cuts(widths: np.ndarray, max_rows: int, device: Device) -> list[in
     cost = np.zeros(len(widths) + 1)  # cost[i] is the least for rows i and after
     next_cut = [0] * len(widths)
     for start in reversed(range(len(widths))):
-        fitting = max(1, device.max_tokens / max(widths[start], 1))
-        sizes = np.arange(1, int(min(max_rows, len(widths) - start, fitting)) + 1)
+        sizes = np.arange(1, device.rows_that_fit(min(max_rows, len(widths) - start), widths[start]) + 1)
         options = device.pass_cost + sizes * widths[start] + cost[start + sizes]
         cost[start], next_cut[start] = options.min(), start + int(sizes[options.argmin()])
     cuts = [0]
@@ -63,16 +65,15 @@ def _cheapest_cuts(widths: np.ndarray, max_rows: int, device: Device) -> list[in
     return cuts
 
 
-def evaluation_batches(lengths: Lengths, rows: int, tokens: int) -> Iterator[list[int]]:
-    """Batches of `rows` rows, longest first. Rows of about the same length join in, up to `tokens`."""
+def evaluation_batches(lengths: Lengths, rows: int, device: Device, grow: bool) -> Iterator[list[int]]:
+    """Batches of up to `rows` rows, longest first. With `grow`, short rows of like length join in."""
     order, start = longest_first(lengths), 0
     while start < len(order):
-        width, end = lengths[order[start]], start + rows
-        while (
-            end < len(order)
-            and 0 < (end + 1 - start) * width <= tokens
-            and lengths[order[end]] >= 0.8 * width
-        ):
+        width = lengths[order[start]]
+        end = start + device.rows_that_fit(rows, width)
+        while grow and end < len(order) and 0 < (end + 1 - start) * width <= device.busy_tokens:
+            if lengths[order[end]] < 0.8 * width:
+                break
             end += 1
         yield order[start:end]
         start = end

@@ -52,6 +52,8 @@ class Board:
         self._open(folder)
         events = map(Event.FromString, old)
         self._write(e for e in events if e.HasField("summary") and e.step <= step and e.wall_time <= saved_at)
+        # For older files outside the output folder, which are not ours to rewrite.
+        self._write([Event(wall_time=time.time(), step=step + 1, session_log={"status": "START"})])
         for path in old_files:
             path.unlink()
 

@@ -3,6 +3,7 @@
 import math
 import re
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from .text_files import MAX_ROW_CHARACTERS, BadRow
@@ -11,6 +12,7 @@ NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
 LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
+@lru_cache(maxsize=1024, typed=True)
 def column_key(name: Any) -> str:
     """`Answer Start`, ` answer_start` and `ANSWER-START` name one column."""
     return re.sub(r"[\s_-]+", "_", str(name).strip().casefold())

@@ -69,8 +69,6 @@ def describe_devices(args: Any) -> str:
     if ranks.world_size() > 1:
         backend = args.ddp_backend or ("nccl" if args.device.type == "cuda" else "gloo")
         return f"{ranks.world_size()} x {device}, over {backend}"
-    if args.device.type == "cuda" and torch.cuda.device_count() > 1:
-        return f"1 x {device}; launch with torchrun to use all {torch.cuda.device_count()} GPUs"
     return f"1 x {device}"
 
 

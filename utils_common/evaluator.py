@@ -11,7 +11,7 @@ import torch
 import transformers
 from transformers.trainer_utils import EvalLoopOutput, PredictionOutput
 
-from . import console, ranks, records, rows, weights
+from . import batches, console, ranks, records, rows, weights
 from .collate import IGNORE
 from .console import log
 from .errors import UserError
@@ -43,6 +43,12 @@ class Evaluator(TrainerInternals):
     def is_compiled(self) -> bool:
         return self.args.torch_compile or any("_orig_mod" in part._modules for part in self.model.modules())
 
+    @property
+    def batch_device(self) -> batches.Device:
+        if self.is_compiled:  # each further size of batch would be a further graph
+            return batches.WHOLE_BATCHES
+        return batches.CPU if self.args.device.type == "cpu" else batches.GPU
+
     def _buckets(self) -> Buckets | None:
         config = getattr(weights.core(self.model), "config", None)
         pads_right = getattr(self.processing_class, "padding_side", "right") == "right"
@@ -61,6 +67,7 @@ class Evaluator(TrainerInternals):
             raise UserError("Evaluation needs an eval_dataset.")
         loader = EvalLoader(*self.without_unused_columns(test_dataset), self.args, self._buckets())
         loader.in_lockstep, loader.all_columns = self.is_fsdp_enabled, test_dataset
+        loader.device = self.batch_device
         return loader
 
     def evaluation_loop(

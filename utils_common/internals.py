@@ -219,16 +219,17 @@ class TrainerInternals(transformers.Trainer):
             sum, zip(*(counts for _, counts in messages), strict=True)
         )
         if sigterms:
-            if self.state.global_step:
-                self._settle()
-                self._save_checkpoint(self.model, None)
-            log.warning(
-                f"SIGTERM at step {self.state.global_step}. Run the same command to go on from there."
-            )
-            sys.exit(SIGTERM_EXIT_CODE)
+            self._save_and_exit()
         if self.args.include_num_input_tokens_seen != "no":
             self.state.num_input_tokens_seen += seen
         return all_targets, all_tokens
+
+    def _save_and_exit(self) -> None:
+        if self.state.global_step:
+            self._settle()
+            self._save_checkpoint(self.model, None)
+        log.warning(f"SIGTERM at step {self.state.global_step}. Run the same command to go on from there.")
+        sys.exit(SIGTERM_EXIT_CODE)
 
     def _step_optimizer(self, model: Any) -> float:
         self.control = self.callback_handler.on_pre_optimizer_step(self.args, self.state, self.control)
@@ -251,6 +252,8 @@ class TrainerInternals(transformers.Trainer):
         if self._started_at is None:  # resumed from the run's very last step
             self._resume_sums(start_time)
         self._settle()
+        if any(ranks.gather(self.sigterm.is_set())):  # it came during the last step
+            self._save_and_exit()
         # The stock clean-up would delete the last checkpoint while a restart may still need it.
         limit, self.args.save_total_limit = self.args.save_total_limit, None
         try:

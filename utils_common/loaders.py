@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import count, islice
+from itertools import chain, count, islice, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -149,22 +149,24 @@ class TrainLoader(Loader):
             if self.args.train_sampling_strategy == "random":
                 np.random.default_rng([self.seed, epoch]).shuffle(order)
             yield from batches.chunks(order, self.args.global_batch_size)
-        elif self.size is not None:
-            yield from self._stream_epoch(epoch)
-            raise UserError(f"The training stream holds fewer rows than its length, {self.size}.")
         else:
-            for repeat in count():  # with no length to go by, --max_steps ends the run
+            # With no length to go by, a stream starts again until --max_steps ends the run.
+            for repeat in count() if self.size is None else [epoch]:
                 yield from self._stream_epoch(repeat)
 
     def _stream_epoch(self, epoch: int) -> Iterator[list[Any]]:
         if hasattr(self.dataset, "set_epoch"):
             self.dataset.set_epoch(epoch)
-        seen = 0
-        for step in self._read_stream(self.args.global_batch_size, epoch):
-            if len(step) == self.args.global_batch_size or not self.args.dataloader_drop_last:
-                seen += len(step)
+        batch, seen = self.args.global_batch_size, 0
+        for step, following in pairwise(chain(self._read_stream(batch, epoch), [[]])):
+            seen += len(step)
+            ends = len(following) < batch  # then this is all that is left
+            total = seen + len(following)
+            if self.size is not None and (total != self.size if ends else total > self.size):
+                raise UserError(f"The training stream does not hold {self.size} rows, as its length says.")
+            if len(step) == batch or not self.args.dataloader_drop_last:
                 yield step
-        if not seen:
+        if seen < (batch if self.args.dataloader_drop_last else 1):
             raise UserError("The training stream gave no batch. It must start again each time it is read.")
 
     def _orders(self, step: list[Any], seed: tuple[int, ...]) -> list[Order]:
@@ -186,6 +188,7 @@ class TrainLoader(Loader):
 class EvalLoader(Loader):
     """Yields this rank's share of batches that do not depend on the number of ranks."""
 
+    device = batches.WHOLE_BATCHES
     in_lockstep = False  # set under FSDP, where a rank that reads on alone would hang
     all_columns: Any = None  # the data set as the user gave it
     rows_read = 0
@@ -204,9 +207,8 @@ class EvalLoader(Loader):
         return (batch for (batch,) in self._load([order._replace(counts=counts)] for order, counts in dealt))
 
     def _plan(self, lengths: Lengths) -> Iterator[list[int]]:
-        grows = self.args.eval_batches_grow and self.maker.buckets is None  # more sizes, more graphs
-        tokens = batches.EVALUATION_TOKENS.get(self.args.device.type, 0) if grows else 0
-        return batches.evaluation_batches(lengths, self.args.per_device_eval_batch_size, tokens)
+        size, grow = self.args.per_device_eval_batch_size, self.args.eval_batches_grow
+        return batches.evaluation_batches(lengths, size, self.device, grow)
 
     def _orders(self) -> Iterator[Order]:
         if self.lengths is not None:

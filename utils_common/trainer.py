@@ -79,13 +79,13 @@ class Trainer(Evaluator):
     # Data
 
     def _may_split_steps(self) -> bool:
-        if self.compute_loss_func is not None or type(self).training_step is not Trainer.training_step:
-            return bool(self.loss_is_plain_mean) and "loss_is_plain_mean" in vars(self)
-        # The claim covers the loss of the class that makes it, not that of a subclass.
+        # A claim covers the loss of the class that makes it, and not one that is put in later.
         for holder in (self, *type(self).__mro__):
+            if holder is transformers.Trainer:
+                break
             if vars(holder).get("loss_is_plain_mean") is not None:
                 return vars(holder)["loss_is_plain_mean"]
-            if "compute_loss" in vars(holder) and holder is not transformers.Trainer:
+            if any(vars(holder).get(name) for name in ("compute_loss_func", "compute_loss", "training_step")):
                 return False
         model, inner = weights.unwrap(self.model), weights.core(self.model)
         return (
@@ -100,10 +100,9 @@ class Trainer(Evaluator):
             raise UserError("Training needs a train_dataset.")
         loader = TrainLoader(*self.without_unused_columns(self.train_dataset), self.args, self._buckets())
         if self._may_split_steps():
-            loader.device = batches.CPU if self.args.device.type == "cpu" else batches.GPU
-            # Each further pass would bring a new shape, or gather the weights again.
-            if self.is_compiled or self.is_fsdp_enabled or self.args.ddp_static_graph:
-                loader.device = batches.FEWEST_PASSES
+            # FSDP would gather the weights again for each pass, and a static graph wants equal steps.
+            whole = self.is_fsdp_enabled or self.args.ddp_static_graph
+            loader.device = batches.WHOLE_BATCHES if whole else self.batch_device
         return loader
 
     # Logging

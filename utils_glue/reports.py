@@ -25,7 +25,7 @@ def _suffix(split: str) -> str:
 
 def report_evaluation(trainer: Trainer, split: str, table: Any, output: Any, labels: Labels) -> None:
     """Write eval_predictions.jsonl, a confusion matrix and the worst mistakes."""
-    if output.predictions is None or not trainer.is_world_process_zero():
+    if output.predictions is None:
         return
     logits, true, suffix = output.predictions.astype(float), output.label_ids, _suffix(split)
     predicted = decide(logits, labels)

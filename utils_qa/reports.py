@@ -19,7 +19,7 @@ def log_windows(split: str, questions: Any, windows: Any, windowing: Windowing) 
 
 def write_predictions(trainer: QaTrainer, phase: str, questions: Any, output: Any) -> None:
     predictions, negatives = output.predictions, trainer.data_args.version_2_with_negative
-    if predictions is None or not trainer.is_world_process_zero():
+    if predictions is None:
         return
     trainer.output.write_json(f"{phase}_predictions.json", {p.id: p.text for p in predictions})
     trainer.output.write_json(f"{phase}_nbest_predictions.json", {p.id: p.n_best() for p in predictions})

@@ -23,6 +23,10 @@ class QaTrainer(Trainer):
     def __init__(self, *arguments: Any, data_args: QaDataArguments, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
         self.data_args = data_args
+        if self.compute_loss_func is not None:
+            raise UserError(
+                "For another QA loss, override compute_loss: compute_loss_func gets no positions."
+            )
         if "cls_index" in inspect.signature(weights.core(self.model).forward).parameters:
             raise UserError("This model has a beam-search head, which run_qa.py does not decode.")
 
