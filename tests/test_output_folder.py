@@ -152,7 +152,9 @@ def test_a_users_text_stays_text_in_tensorboard(models, tmp_path):
     ).ok()
     events = read_events(tmp_path / "out")
     page = markdown_to_safe_html(events["eval/worst_mistakes/text_summary"][0][1])
-    assert text in [html.unescape(cell) for cell in re.findall(r"<td>([^<]*)</td>", page)]
+    assert text in [
+        html.unescape(cell) for cell in re.findall(r"<td>([^<]*)</td>", page.replace("<br>", " "))
+    ]
     matrix = re.findall(
         r"<td>(\d+)</td>", markdown_to_safe_html(events["eval/confusion_matrix/text_summary"][0][1])
     )

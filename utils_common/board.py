@@ -2,6 +2,7 @@
 
 import os
 import re
+import textwrap
 import time
 from collections.abc import Iterable, Sequence
 from numbers import Real
@@ -16,6 +17,7 @@ from torch.utils.tensorboard import summary
 from . import files, ranks
 from .arguments import TrainingArguments
 
+CELL_WIDTH = 60
 EVENTS = "events.out.tfevents"
 
 
@@ -27,8 +29,11 @@ def tag_of(key: str) -> str:
 
 
 def as_text(value: Any) -> str:
-    """Escape all that Markdown or HTML could act on."""
-    return re.sub(r"[!-/:-@\[-`{-~]", lambda match: f"&#{ord(match[0])};", " ".join(str(value).split()))
+    """Escape all that Markdown or HTML could act on. Long lines would squeeze the other columns."""
+    lines = textwrap.wrap(str(value), CELL_WIDTH)
+    return "<br>".join(
+        re.sub(r"[!-/:-@\[-`{-~]", lambda match: f"&#{ord(match[0])};", line) for line in lines
+    )
 
 
 class Board:
