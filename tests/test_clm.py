@@ -183,7 +183,7 @@ def test_the_sliced_loss_has_the_plain_gradient(monkeypatch):
 
 
 def test_sliced_scores_equal_those_of_full_logits(monkeypatch):
-    monkeypatch.setattr(sliced, "CPU_LOGITS", 60)  # ten tokens a slice, and a short last one
+    monkeypatch.setattr(sliced, "CPU_POSITIONS", 4)
     torch.manual_seed(0)
     head, hidden = torch.nn.Linear(5, 37).requires_grad_(False), 30 * torch.randn(2, 3, 5)
     targets = torch.tensor([[0, 9, 10], [36, -100, 21]])

@@ -9,8 +9,7 @@ from torch.nn.functional import cross_entropy, linear
 
 from utils_common.collate import IGNORE
 
-CPU_POSITIONS, GPU_POSITIONS = 256, 4096  # in a slice for training
-CPU_LOGITS, GPU_LOGITS = 1 << 21, 1 << 27  # in a slice for evaluation
+CPU_POSITIONS, GPU_POSITIONS = 128, 4096
 
 
 @contextmanager
@@ -28,6 +27,13 @@ def _slices(hidden: torch.Tensor) -> list[slice]:
     return [slice(start, start + size) for start in range(0, len(hidden), size)]
 
 
+def _logits(hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    if hidden.device.type != "cpu":
+        return linear(hidden, weight, bias)
+    logits = (weight @ hidden.T).T.contiguous()  # on a CPU, a tall product is far faster than a wide one
+    return logits if bias is None else logits + bias
+
+
 def token_scores(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
     """For each position, its loss and the most likely token."""
     losses = cross_entropy(logits.float(), targets, reduction="none")
@@ -35,21 +41,11 @@ def token_scores(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
 
 
 def scores_in_slices(head: Any, hidden: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-    """`token_scores` from a slice of the vocabulary at a time. Such products are the fastest."""
-    width = max(1, (CPU_LOGITS if hidden.device.type == "cpu" else GPU_LOGITS) // targets.numel())
-    gold = torch.zeros_like(targets, dtype=torch.float32)
-    parts = []
-    for start in range(0, head.out_features, width):
-        part = slice(start, start + width)
-        logits = linear(hidden, head.weight[part], None if head.bias is None else head.bias[part]).float()
-        place = (targets - start).clamp(0, logits.shape[-1] - 1)
-        gold = torch.where(place == targets - start, logits.gather(-1, place[..., None])[..., 0], gold)
-        top, token = logits.max(dim=-1)
-        parts.append((top, token + start, logits.sub_(top[..., None]).exp_().sum(dim=-1)))
-    tops, tokens, sums = (torch.stack(values) for values in zip(*parts, strict=True))
-    top, winner = tops.max(dim=0)
-    losses = (top - gold) + (sums * (tops - top).exp()).sum(dim=0).log()
-    return torch.stack([losses * (targets != IGNORE), tokens.gather(0, winner[None])[0].float()], dim=-1)
+    flat, wanted = hidden.flatten(0, 1), targets.flatten()
+    parts = [
+        token_scores(_logits(flat[part], head.weight, head.bias), wanted[part]) for part in _slices(flat)
+    ]
+    return torch.cat(parts).unflatten(0, targets.shape)
 
 
 class SummedLoss(torch.autograd.Function):
@@ -66,7 +62,7 @@ class SummedLoss(torch.autograd.Function):
         ]
         total = hidden.new_zeros((), dtype=torch.float32)
         for part in _slices(hidden):
-            logits = linear(hidden[part], weight, bias)
+            logits = _logits(hidden[part], weight, bias)
             counted, gold = (targets[part] != IGNORE)[:, None], targets[part].clamp(min=0)[:, None]
             log_shares = logits.log_softmax(dim=-1, dtype=torch.float32)
             total -= (log_shares.gather(1, gold) * counted).sum()
