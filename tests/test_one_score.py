@@ -44,6 +44,13 @@ def test_metrics_agree_across_batch_sizes_workers_and_drop_last(flags, tmp_path,
         assert results(tmp_path / str(number)) == pytest.approx(results(tmp_path / "0"), abs=1e-5, rel=1e-6)
 
 
+def test_a_reloaded_model_scores_the_same_to_the_last_digit(flags, tmp_path):
+    script("glue", f"{flags('glue')} --do_train --do_eval --max_steps 6 --output_dir {tmp_path}/two", 2).ok()
+    script("glue", f"{flags('glue', tmp_path / 'two')} --do_eval --output_dir {tmp_path}/one").ok()
+    one, two = ((tmp_path / name / "eval_predictions.jsonl").read_text() for name in ("one", "two"))
+    assert one == two
+
+
 def predict_every_kind(folder):
     trainer = tiny.trainer(folder, per_device_eval_batch_size=2, include_for_metrics=["inputs"])
     trainer.compute_metrics = lambda result: {"first": result.inputs[:, 0]}

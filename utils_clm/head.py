@@ -42,10 +42,10 @@ def token_scores(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
 
 def scores_in_slices(head: Any, hidden: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
     flat, wanted = hidden.flatten(0, 1), targets.flatten()
-    parts = [
-        token_scores(_logits(flat[part], head.weight, head.bias), wanted[part]) for part in _slices(flat)
-    ]
-    return torch.cat(parts).unflatten(0, targets.shape)
+    scores = flat.new_empty((len(flat), 2), dtype=torch.float32)
+    for part in _slices(flat):
+        scores[part] = token_scores(_logits(flat[part], head.weight, head.bias), wanted[part])
+    return scores.unflatten(0, targets.shape)
 
 
 class SummedLoss(torch.autograd.Function):

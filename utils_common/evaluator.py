@@ -100,10 +100,10 @@ class Evaluator(TrainerInternals):
     @torch.no_grad()
     def _make_records(
         self, loader: EvalLoader, phase: str, loss_only: bool, ignore_keys: Any
-    ) -> list[records.Record]:
+    ) -> records.Store:
         model = self.model_for_evaluation()
         progress = console.Progress(self.args, phase, "inputs", loader.size)
-        mine = []
+        mine = records.Store(self.args.device)
         for batch in loader.batches():
             inputs = self.to_device(batch.inputs)
             loss, logits, labels = self.prediction_step(model, inputs, loss_only, ignore_keys=ignore_keys)
@@ -114,7 +114,7 @@ class Evaluator(TrainerInternals):
                 main_input = batch.inputs[getattr(model, "main_input_name", "input_ids")] if wanted else None
                 loss, per_row = records.to_host((loss, (logits, labels, main_input)))
                 targets, tokens = int(self.count_targets(batch.inputs)), count_tokens(batch.inputs)
-                mine.append(records.Record(batch.numbers, loss, targets, tokens, per_row))
+                mine.add(records.Record(batch.numbers, loss, targets, tokens, per_row))
             progress.advance(len(batch.numbers) * ranks.world_size())
             self.control = self.callback_handler.on_prediction_step(self.args, self.state, self.control)
         progress.close()

@@ -1,7 +1,9 @@
 """What evaluation keeps of each batch, and how all ranks' records become one result in input order."""
 
+import io
 import math
-from collections.abc import Callable, Mapping
+import pickle
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +12,8 @@ import torch
 from . import ranks
 from .collate import IGNORE
 from .errors import UserError
+
+BATCHES_BETWEEN_GPU_WAITS = 64
 
 
 class Record(NamedTuple):
@@ -47,20 +51,45 @@ def to_host(tree: Any) -> Any:
     return _map_leaves(copy, tree)
 
 
-def merge(mine: list[Record], rows: int, digest: str) -> Result:
+class Store:
+    """One rank's records, pickled into one buffer.
+
+    Small tensors kept from each batch would pin down the freed memory around them, and the process
+    would grow with the number of rows.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.buffer = io.BytesIO()
+        self.arriving: list[Record] = []
+
+    def add(self, record: Record) -> None:
+        self.arriving.append(record)
+        if len(self.arriving) >= (BATCHES_BETWEEN_GPU_WAITS if self.device.type == "cuda" else 1):
+            self.flush()
+
+    def flush(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+        for record in self.arriving:
+            loss = None if record.loss is None else record.loss.item()
+            per_row = _map_leaves(torch.Tensor.numpy, record.per_row)
+            pickle.dump(record._replace(loss=loss, per_row=per_row), self.buffer)
+        self.arriving.clear()
+
+
+def _unpickled(data: bytes) -> Iterator[Record]:
+    buffer = io.BytesIO(data)
+    while buffer.tell() < len(data):
+        yield pickle.load(buffer)
+
+
+def merge(mine: Store, rows: int, digest: str) -> Result:
     """Gather every rank's records, once. Each rank gets the same result, to the last bit."""
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
-    mine = [
-        record._replace(
-            loss=None if record.loss is None else record.loss.item(),
-            per_row=_map_leaves(torch.Tensor.numpy, record.per_row),
-        )
-        for record in mine
-    ]
-    shares = ranks.gather((digest, mine))
+    mine.flush()
+    shares = ranks.gather((digest, mine.buffer.getvalue()))
     ranks.require_same([digest for digest, _ in shares], "evaluation data")
-    records = [record for _, share in shares for record in share]
+    records = [record for _, share in shares for record in _unpickled(share)]
     if not records:
         raise UserError("The evaluation data has no rows.")
     if sorted(number for record in records for number in record.numbers) != list(range(rows)):

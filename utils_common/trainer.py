@@ -59,6 +59,8 @@ class Trainer(Evaluator):
         self.can_return_loss = can_return_loss(type(inner))
         names = {kind.__name__ for kind in type(inner).__mro__}
         self.predicts_next_token = not names.isdisjoint(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values())
+        if args.device.type == "cpu":
+            weights.align(self.model)
         self._compile()
         if self.is_fsdp_enabled:
             self.choose_fsdp_units()

@@ -34,6 +34,16 @@ def core(model: Any) -> Any:
     return next((part for part in model.modules() if isinstance(part, PreTrainedModel)), unwrap(model))
 
 
+def align(model: Any) -> None:
+    """Copy weights out of the file that they are mapped from, where they sit at odd addresses.
+
+    A CPU's matrix kernels round by the address, so a reloaded model would differ in the last digit.
+    """
+    for weight in model.parameters():
+        if type(weight) is torch.nn.Parameter and weight.is_cpu and weight.data_ptr() % 64:
+            weight.data = weight.data.clone()
+
+
 def reshard(model: Any) -> None:
     """FSDP keeps some gathered weights after a forward pass. They would hide the shards."""
     for module in model.modules():
