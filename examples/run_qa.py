@@ -3,7 +3,7 @@
     torchrun --nproc_per_node 2 examples/run_qa.py \\
         --model_name_or_path sentence-transformers/all-MiniLM-L6-v2 \\
         --train_file examples/data/questions_train.json --validation_file examples/data/questions_dev.json \\
-        --do_train --do_eval --learning_rate 3e-4 --num_train_epochs 8 --output_dir outputs/questions
+        --do_train --do_eval --learning_rate 3e-4 --num_train_epochs 6 --output_dir outputs/questions
 
 For SQuAD, give --dataset_name squad in place of the two files.
 """

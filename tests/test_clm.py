@@ -172,7 +172,7 @@ def test_training_from_scratch(models, tmp_path):
 
 
 def test_the_sliced_loss_has_the_plain_gradient(monkeypatch):
-    monkeypatch.setattr(sliced, "CPU_POSITIONS", 4)
+    monkeypatch.setattr(sliced, "CPU_POSITIONS", 2)
     torch.manual_seed(0)
     inputs = [torch.randn(*shape, requires_grad=True) for shape in ((11, 5), (7, 5), (7,))]
     targets = torch.tensor([1, 6, -100, 0, 2, 2, -100, 5, 3, 4, -100])

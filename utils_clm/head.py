@@ -9,7 +9,7 @@ from torch.nn.functional import cross_entropy, linear
 
 from utils_common.collate import IGNORE
 
-CPU_POSITIONS, GPU_POSITIONS = 128, 4096
+CPU_POSITIONS, GPU_POSITIONS = 128, 2048  # in a slice; twice as many for training
 
 
 @contextmanager
@@ -22,8 +22,8 @@ def replaced(head: torch.nn.Module, forward: Callable[[torch.Tensor], torch.Tens
         del head.forward
 
 
-def _slices(hidden: torch.Tensor) -> list[slice]:
-    size = CPU_POSITIONS if hidden.device.type == "cpu" else GPU_POSITIONS
+def _slices(hidden: torch.Tensor, times: int = 1) -> list[slice]:
+    size = times * (CPU_POSITIONS if hidden.device.type == "cpu" else GPU_POSITIONS)
     return [slice(start, start + size) for start in range(0, len(hidden), size)]
 
 
@@ -61,8 +61,8 @@ class SummedLoss(torch.autograd.Function):
             for tensor, needed in zip(inputs, ctx.needs_input_grad, strict=False)
         ]
         total = hidden.new_zeros((), dtype=torch.float32)
-        for part in _slices(hidden):
-            logits = _logits(hidden[part], weight, bias)
+        for part in _slices(hidden, times=2):
+            logits = linear(hidden[part], weight, bias)
             counted, gold = (targets[part] != IGNORE)[:, None], targets[part].clamp(min=0)[:, None]
             log_shares = logits.log_softmax(dim=-1, dtype=torch.float32)
             total -= (log_shares.gather(1, gold) * counted).sum()
@@ -71,9 +71,7 @@ class SummedLoss(torch.autograd.Function):
             slope = slope.to(logits.dtype)
             if grads[0] is not None:
                 grads[0][part] = (slope @ weight) * counted
-            if grads[1] is not None and slope.dtype == torch.float32:
-                grads[1].addmm_(slope.T, hidden[part] * counted)  # with no second matrix of the head's size
-            elif grads[1] is not None:
+            if grads[1] is not None:
                 grads[1] += slope.T @ (hidden[part] * counted)
             if grads[2] is not None:
                 grads[2] += (slope * counted).sum(dim=0)

@@ -120,5 +120,5 @@ class TrainingArguments(transformers.TrainingArguments):
             self.eval_strategy == "no" or not self.metric_for_best_model
         ):
             raise UserError("--early_stopping_patience needs --metric_for_best_model and --eval_strategy.")
-        if self.fp16 and self.device.type == "cpu":
+        if self.mixed_precision == "fp16" and self.device.type == "cpu":
             raise UserError("--fp16 needs a GPU, and would be ignored on the CPU. Use --bf16 there.")
