@@ -142,7 +142,10 @@ def commands(*lines, timeout=240, ranks=2, **options):
 
 
 def torchrun(ranks=2):
-    return f"-m torch.distributed.run --nproc_per_node {ranks} --master_addr 127.0.0.1 --master_port {free_port()}"
+    return (
+        f"-m torch.distributed.run --nproc_per_node {ranks} --master_addr 127.0.0.1 "
+        f"--master_port {free_port()}"
+    )
 
 
 def without_timings(metrics):

@@ -95,7 +95,10 @@ def test_which_way_is_better(name, greater):
 
 def test_a_misspelt_metric_fails_before_training_and_before_any_overwriting(flags, tmp_path):
     script("glue", f"{flags('glue')} --do_train --max_steps 1 --output_dir {tmp_path}").ok()
-    command = f"{flags('glue')} {BEST} --metric_for_best_model acuracy --overwrite_output_dir --output_dir {tmp_path}"
+    command = (
+        f"{flags('glue')} {BEST} --metric_for_best_model acuracy --overwrite_output_dir "
+        f"--output_dir {tmp_path}"
+    )
     job = script("glue", command, 2, before=partial(faults.at_step, 1, faults.kill))
     job.refused("no eval_acuracy", "eval_accuracy")
     assert (tmp_path / "model.safetensors").exists()
@@ -104,7 +107,10 @@ def test_a_misspelt_metric_fails_before_training_and_before_any_overwriting(flag
 @pytest.mark.cpu
 def test_early_stopping_counts_on_after_a_resume(flags, tmp_path):
     # Nothing is learnt, so the first evaluation stays the best, and the third after it is the last.
-    command = f"{flags('glue')} {BEST} --learning_rate 0 --early_stopping_patience 3 --max_steps 40 --output_dir {tmp_path}"
+    command = (
+        f"{flags('glue')} {BEST} --learning_rate 0 --early_stopping_patience 3 --max_steps 40 "
+        f"--output_dir {tmp_path}"
+    )
     script("glue", f"{command}/whole", 2).ok()
     for step, event in (7, "on_step_end"), (8, "on_save"):
         job = script(

@@ -157,7 +157,10 @@ def test_training_from_scratch(models, tmp_path):
     overrides = (
         "hidden_size=16,num_hidden_layers=1,num_attention_heads=2,num_key_value_heads=2,intermediate_size=32"
     )
-    command = f"--model_type llama --config_overrides {overrides} --tokenizer_name {models}/gpt2 --train_file {DEV} --block_size 32"
+    command = (
+        f"--model_type llama --config_overrides {overrides} --tokenizer_name {models}/gpt2 "
+        f"--train_file {DEV} --block_size 32"
+    )
     script(
         "clm",
         f"{command} --do_train --do_eval --max_steps 20 --learning_rate 0.02 --output_dir {tmp_path}",

@@ -15,7 +15,8 @@ from .launch import history, read, results, script, spawn
 def test_f1_every_rank_has_the_metric_for_the_best_model(flags, tmp_path):
     script(
         "qa",
-        f"{flags('qa')} --do_train --do_eval --max_steps 20 --eval_steps 2 --save_steps 2 --save_total_limit 2 "
+        f"{flags('qa')} --do_train --do_eval --max_steps 20 --eval_steps 2 --save_steps 2 "
+        "--save_total_limit 2 "
         "--load_best_model_at_end True --metric_for_best_model eval_f1 --max_eval_samples 20 "
         f"--eval_strategy steps --save_strategy steps --learning_rate 0.02 --output_dir {tmp_path}",
         ranks=2,

@@ -86,7 +86,8 @@ def test_plain_python_never_falls_into_data_parallel():
 def test_a_yaml_file_is_read_as_flags_are(models, tmp_path):
     path = tmp_path / "run.yml"
     settings = (
-        f"\ufeffmodel_name_or_path: {models}/sentiment\r\nvalidation_file: {INPUTS}/glue/clean.csv\r\ndo_eval: yes\r\n"
+        f"\ufeffmodel_name_or_path: {models}/sentiment\r\nvalidation_file: "
+        f"{INPUTS}/glue/clean.csv\r\ndo_eval: yes\r\n"
         f"learning_rate: 2e-5\r\neval_strategy: no\r\nreport_to: none\r\noutput_dir: {tmp_path}\r\n"
     )
     path.write_text(settings)

@@ -30,7 +30,10 @@ def run(models, tmp_path):
         for split, content in files.items():
             (tmp_path / f"{split}.csv").write_text(content)
             extra += f" --{split}_file {tmp_path}/{split}.csv"
-        common = f"--model_name_or_path {models / model} --max_steps 2 --overwrite_output_dir --output_dir {tmp_path}/out"
+        common = (
+            f"--model_name_or_path {models / model} --max_steps 2 --overwrite_output_dir "
+            f"--output_dir {tmp_path}/out"
+        )
         return script("glue", f"{common} {extra}")
 
     return launch
@@ -84,7 +87,10 @@ def refuse_to_load_a_model():
     ("name", "words"), [("blank_label", "line 5"), ("unseen_label", "'neutral'"), ("extra_comma", "line 2")]
 )
 def test_a_bad_file_is_named_before_the_model_loads(run, models, tmp_path, name, words):
-    command = f"--model_name_or_path {models}/sentiment --do_eval --validation_file {INPUTS}/glue/{name}.csv --output_dir {tmp_path}"
+    command = (
+        f"--model_name_or_path {models}/sentiment --do_eval "
+        f"--validation_file {INPUTS}/glue/{name}.csv --output_dir {tmp_path}"
+    )
     script("glue", command, 2, before=refuse_to_load_a_model).refused(f"{name}.csv", words)
     assert "Skipped 1 bad rows" in script("glue", f"{command} --skip_bad_rows").ok().log
 

@@ -11,7 +11,8 @@ from .launch import read, results, script, weight_gap
 
 pytestmark = pytest.mark.cpu
 RUN = (
-    "--use_peft --lora_r 2 --do_train --max_steps 6 --learning_rate 0.05 --eval_strategy steps --eval_steps 2 "
+    "--use_peft --lora_r 2 --do_train --max_steps 6 --learning_rate 0.05 --eval_strategy steps "
+    "--eval_steps 2 "
     "--save_steps 2 --load_best_model_at_end"
 )
 
@@ -37,7 +38,10 @@ def test_resume_best_model_and_reloading(flags, tmp_path, task, head):
 
 def test_layers_that_start_at_random_are_saved_with_the_adapter(flags, models, tmp_path):
     tiny.bert(transformers.BertForMaskedLM).save_pretrained(tmp_path / "no-pooler")
-    start = f"{flags('glue', tmp_path / 'no-pooler')} --tokenizer_name {models}/bert --labels negative,other,positive"
+    start = (
+        f"{flags('glue', tmp_path / 'no-pooler')} --tokenizer_name {models}/bert "
+        "--labels negative,other,positive"
+    )
     script("glue", f"{start} {RUN} --lora_target_modules query,value --output_dir {tmp_path}/out").ok()
     script("glue", f"{flags('glue', tmp_path / 'out')} --seed 7 --do_eval --output_dir {tmp_path}/again").ok()
     assert results(tmp_path / "again")["eval_loss"] == results(tmp_path / "out")["eval_loss"]

@@ -148,7 +148,8 @@ def test_a_users_text_stays_text_in_tensorboard(models, tmp_path):
     (tmp_path / "rows.tsv").write_text(f"text\tlabel\n{text}\tpositive\n{text}\tnegative\n")
     script(
         "glue",
-        f"--model_name_or_path {models}/sentiment --validation_file {tmp_path}/rows.tsv --do_eval --output_dir {tmp_path}/out",
+        f"--model_name_or_path {models}/sentiment --validation_file {tmp_path}/rows.tsv "
+        f"--do_eval --output_dir {tmp_path}/out",
     ).ok()
     events = read_events(tmp_path / "out")
     page = markdown_to_safe_html(events["eval/worst_mistakes/text_summary"][0][1])

@@ -59,7 +59,8 @@ def test_a_bad_file_is_named(run, flags, words):
 
 def test_a_long_question_is_cut_and_an_unlabelled_file_gets_no_scores(run, tmp_path):
     job = run(
-        f"--do_eval --validation_file {INPUTS}/qa/long_question.jsonl --do_predict --test_file {INPUTS}/qa/unlabelled.jsonl"
+        f"--do_eval --validation_file {INPUTS}/qa/long_question.jsonl --do_predict "
+        f"--test_file {INPUTS}/qa/unlabelled.jsonl"
     )
     assert "1 long questions were cut" in job.ok().log
     assert (
@@ -93,7 +94,8 @@ def test_unanswerable_questions(run, tmp_path):
 
 def test_the_loss_is_the_models_own_on_unpadded_rows(run, models, tmp_path):
     run(
-        f"--do_train --max_steps 1 --train_file {INPUTS}/qa/rows.csv --do_eval --validation_file {INPUTS}/qa/rows.csv"
+        f"--do_train --max_steps 1 --train_file {INPUTS}/qa/rows.csv --do_eval "
+        f"--validation_file {INPUTS}/qa/rows.csv"
     ).ok()
     model, tokenizer = (
         transformers.AutoModelForQuestionAnswering.from_pretrained(tmp_path / "out"),

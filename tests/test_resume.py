@@ -13,7 +13,8 @@ from .launch import history, read, results, script, weight_gap
 pytestmark = pytest.mark.cpu
 # Four steps an epoch. Saves, logs and evaluations each keep their own beat.
 RUN = (
-    "--do_train --max_train_samples 29 --per_device_train_batch_size 4 --num_train_epochs 3 --learning_rate 0.01 "
+    "--do_train --max_train_samples 29 --per_device_train_batch_size 4 --num_train_epochs 3 "
+    "--learning_rate 0.01 "
     "--save_steps 2 --save_total_limit 2 --logging_steps 3 --eval_strategy epoch"
 )
 

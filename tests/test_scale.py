@@ -23,7 +23,10 @@ def assert_ends_with_an_early_best(folder):
 
 @pytest.mark.parametrize("node", ["{node}", "0"], ids=["separate disks", "a shared disk"])
 def test_two_nodes_train_resume_restore_and_evaluate(flags, tmp_path, node):
-    command = f"{flags('clm', dropout=True)} {RUN} --save_on_each_node {node == '0'} --cache_dir {tmp_path}/cache{node}"
+    command = (
+        f"{flags('clm', dropout=True)} {RUN} --save_on_each_node {node == '0'} "
+        f"--cache_dir {tmp_path}/cache{node}"
+    )
     script("clm", f"{command} --output_dir {tmp_path}/whole{node}", 4, nodes=2).ok()
     script("clm", f"{command} --output_dir {tmp_path}/out{node}", 4, nodes=2, before=KILL)
     assert (

@@ -35,7 +35,10 @@ def test_torchrun_best_model_and_one_against_two(flags, tmp_path, task):
 
 @pytest.mark.parametrize("task", TASKS)
 def test_kill_and_resume(flags, tmp_path, task):
-    command = f"{flags(task, dropout=True)} {BEST} --optim sgd --learning_rate 0.1 --ddp_timeout 60 --output_dir {tmp_path}"
+    command = (
+        f"{flags(task, dropout=True)} {BEST} --optim sgd --learning_rate 0.1 --ddp_timeout 60 "
+        f"--output_dir {tmp_path}"
+    )
     script(task, f"{command}/whole", 2).ok()
     assert (
         0 not in script(task, f"{command}/broken", 2, before=partial(faults.at_step, 3, faults.kill, 1)).codes

@@ -69,8 +69,8 @@ def read_lines(path: Path, encoding: str, limit: int = MAX_ROW_CHARACTERS) -> It
                 line = file.readline(limit)
     except UnicodeError:
         raise UserError(
-            f"{path}, line {number}: this is not {encoding} text, or holds a NUL. Save the file as UTF-8, or name its "
-            "encoding, as in --encoding cp1252 or --encoding utf-16."
+            f"{path}, line {number}: this is not {encoding} text, or holds a NUL. Save the file as UTF-8, "
+            "or name its encoding, as in --encoding cp1252 or --encoding utf-16."
         ) from None
     except LookupError:
         raise UserError(f"--encoding: there is no encoding called {encoding}.") from None
