@@ -29,7 +29,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if "pretrained" not in config.option.markexpr.replace("not pretrained", ""):
         os.environ["HF_HUB_OFFLINE"] = "1"
-    from .launch import GPUS
+    from tests.helpers.launch import GPUS
 
     if (wanted := config.option.require_gpus) > GPUS:
         raise pytest.UsageError(f"--require-gpus {wanted}: this machine shows {GPUS}")
@@ -42,7 +42,7 @@ def pytest_unconfigure():
 def pytest_terminal_summary(terminalreporter, config):
     if not config.option.smoke_table:
         return
-    from .launch import GPUS
+    from tests.helpers.launch import GPUS
 
     outcomes = {"passed": "pass", "failed": "FAIL", "error": "FAIL", "skipped": "skipped"}
     reports = [
@@ -66,7 +66,7 @@ def models(tmp_path_factory):
     """A folder of saved models with their tokenizers."""
     import transformers
 
-    from . import tiny
+    from tests.helpers import tiny
 
     folder = tmp_path_factory.mktemp("models")
     wordpiece, byte_level = tiny.wordpiece(), tiny.byte_level()
@@ -86,7 +86,7 @@ def models(tmp_path_factory):
 @pytest.fixture(scope="session")
 def flags(models):
     """The flags that give a script a tiny model and the sample data."""
-    from .launch import SAMPLES
+    from tests.helpers.launch import SAMPLES
 
     def make(task, model=None, dropout=False):
         name, data, extra = {

@@ -6,8 +6,8 @@ from functools import partial
 
 import pytest
 
-from .launch import SAMPLES, results, script, script_path
-from .test_five_failures import count_tokenising
+from tests.helpers.launch import SAMPLES, results, script, script_path
+from tests.helpers.watch import count_tokenising
 
 
 def tokenisings(tmp_path, name, command, ranks=2, **options):

@@ -7,8 +7,8 @@ from functools import partial
 import datasets
 import pytest
 
-from . import tiny
-from .launch import INPUTS, SAMPLES, read, results, script, spawn
+from tests.helpers import tiny
+from tests.helpers.launch import INPUTS, SAMPLES, read, results, script, spawn
 
 pytestmark = pytest.mark.cpu
 

@@ -4,11 +4,10 @@ from functools import partial
 
 import pytest
 
+from tests.helpers import faults
+from tests.helpers.compiled import MODES, check_compiled_run
+from tests.helpers.launch import GPUS, commands, read, results, script, script_path, torchrun, weight_gap
 from tools.events import read_events
-
-from . import faults
-from .launch import GPUS, commands, read, results, script, script_path, torchrun, weight_gap
-from .test_compile import MODES, check_compiled_run
 
 pytestmark = pytest.mark.smoke
 TASKS = ("glue", "qa", "clm")

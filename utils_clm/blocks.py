@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from utils_common import TrainingArguments, UserError
-from utils_common.batches import chunks
+from utils_common.batching.batches import chunks
 from utils_common.cache import Cache
 from utils_common.console import log
 

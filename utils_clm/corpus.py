@@ -10,13 +10,14 @@ from typing import NamedTuple
 
 import datasets
 
-from utils_common import TrainingArguments, UserError, sources
+from utils_common import TrainingArguments, UserError
 from utils_common.cache import Cache
-from utils_common.cells import column_key
 from utils_common.console import log
+from utils_common.data import sources
+from utils_common.data.cells import column_key
+from utils_common.data.sources import Source
+from utils_common.data.text_files import BadRows
 from utils_common.flags import ModelArguments
-from utils_common.sources import Source
-from utils_common.text_files import BadRows
 
 from .flags import ClmDataArguments
 

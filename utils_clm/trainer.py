@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch.nn.functional import pad
 
-from utils_common import Trainer, weights
+from utils_common import Trainer
 from utils_common.collate import IGNORE
+from utils_common.storage import weights
 
 from .head import SummedLoss, plain_head, replaced, scores_in_slices, token_scores
 

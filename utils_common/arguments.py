@@ -7,8 +7,8 @@ from typing import Any
 import torch
 import transformers
 
-from . import ranks
 from .console import log
+from .distributed import ranks
 from .errors import UserError
 
 LOWER_IS_BETTER = {"loss", "perplexity", "bits", "mse", "rmse", "mae", "wer", "cer", "error"}

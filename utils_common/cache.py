@@ -17,10 +17,13 @@ import transformers
 from datasets.fingerprint import Hasher
 from datasets.table import MemoryMappedTable, concat_tables
 
-from . import batches, files, ranks
+from .batching import batches
 from .console import log
+from .data import rows
+from .data.sources import Source
+from .distributed import ranks
 from .flags import DataArguments, ModelArguments
-from .sources import Source
+from .storage import files
 
 ROWS_A_BATCH = 256
 
@@ -102,7 +105,7 @@ def _code(function: Callable) -> list[str]:
     root = Path(__file__).parent.parent
     paths = {
         home,
-        *(path for name in ("common", "qa", "glue", "clm") for path in root.glob(f"utils_{name}/*.py")),
+        *(path for name in ("common", "qa", "glue", "clm") for path in root.glob(f"utils_{name}/**/*.py")),
     }
     if home.parent.parent != root or not home.parent.name.startswith("utils_"):
         installed = (sysconfig.get_path("purelib"), sysconfig.get_path("stdlib"))
@@ -110,7 +113,7 @@ def _code(function: Callable) -> list[str]:
             file = getattr(module, "__dict__", {}).get("__file__") or ""
             if file.startswith(f"{home.absolute().parent}/") and not file.startswith(installed):
                 paths.add(Path(file))
-    return [function.__qualname__, *sorted({files.digest(path) for path in paths if path.is_file()})]
+    return [function.__qualname__, *sorted({rows.file_digest(path) for path in paths if path.is_file()})]
 
 
 def _describe(value: Any) -> Any:

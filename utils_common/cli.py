@@ -15,8 +15,9 @@ import yaml
 from transformers import HfArgumentParser
 from transformers.hf_argparser import string_to_bool
 
-from . import console, ranks
+from . import console
 from .arguments import TrainingArguments
+from .distributed import ranks
 from .errors import UserError
 
 NEVER_SAVED = {"token", "hub_token", "local_rank"}
@@ -140,13 +141,6 @@ def _as_flag_value(action: Any, value: Any) -> Any:
     if action.choices and value not in action.choices:
         raise ValueError(value)
     return value
-
-
-def split_commas(words: list[str] | None) -> list[str] | None:
-    """Both `--flag a,b` and `--flag a b` give two names."""
-    if words is None or len(words) > 1:
-        return words and [word.strip().removesuffix(",") for word in words]
-    return [name.strip() for name in words[0].split(",")]
 
 
 def run(main: Callable[[], None]) -> None:

@@ -15,7 +15,7 @@ import torch
 import transformers
 from tqdm.auto import tqdm
 
-from . import ranks
+from .distributed import ranks
 
 LINE_EVERY_SECONDS = 60  # how often a log file hears of a long phase
 

@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from . import ranks, rows
 from .console import log, log_table, peak_memory_mb
-from .trainer import Trainer
+from .data import rows
+from .distributed import ranks
+from .training.trainer import Trainer
 
 SHOWN_CHARACTERS = 600
 

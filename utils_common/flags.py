@@ -61,3 +61,10 @@ class PredictArguments(DataArguments):
 @dataclass
 class MetricArguments:
     metric: list[str] | None = flag(None, "More metrics: `evaluate` modules, by name or by path.")
+
+
+def split_commas(words: list[str] | None) -> list[str] | None:
+    """Both `--flag a,b` and `--flag a b` give two names."""
+    if words is None or len(words) > 1:
+        return words and [word.strip().removesuffix(",") for word in words]
+    return [name.strip() for name in words[0].split(",")]

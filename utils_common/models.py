@@ -8,12 +8,12 @@ from typing import Any
 import transformers
 from transformers.utils import find_adapter_config_file
 
-from . import files
 from .arguments import TrainingArguments
 from .console import log
 from .errors import UserError
 from .flags import ModelArguments
-from .weights import ADAPTER_TASK_CONFIG
+from .storage import files
+from .storage.weights import ADAPTER_TASK_CONFIG
 
 # With our three heads, these use every weight in every step.
 USE_ALL_WEIGHTS = {"bert", "distilbert", "roberta", "gpt2", "llama"}

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from utils_common import UserError
-from utils_common.cells import column_key
-from utils_common.cli import split_commas
+from utils_common.data.cells import column_key
+from utils_common.flags import split_commas
 
 from .flags import GlueDataArguments
 

@@ -8,14 +8,15 @@ from typing import Any
 
 import datasets
 
-from utils_common import TrainingArguments, UserError, sources
+from utils_common import TrainingArguments, UserError
 from utils_common.cache import Cache
-from utils_common.cells import as_name, as_number, is_blank
 from utils_common.console import log
-from utils_common.csv_files import Layout
+from utils_common.data import sources
+from utils_common.data.cells import as_name, as_number, is_blank
+from utils_common.data.csv_files import Layout
+from utils_common.data.sources import Source
+from utils_common.data.text_files import BadRows
 from utils_common.flags import ModelArguments
-from utils_common.sources import Source
-from utils_common.text_files import BadRows
 
 from .columns import Columns, known_names, pick_columns
 from .flags import GlueDataArguments

@@ -7,11 +7,11 @@ from functools import cached_property
 from typing import Any
 
 from utils_common import UserError
-from utils_common.cells import as_number
-from utils_common.cli import split_commas
 from utils_common.console import log
-from utils_common.sources import first_rows
-from utils_common.text_files import BadRow, BadRows
+from utils_common.data.cells import as_number
+from utils_common.data.sources import first_rows
+from utils_common.data.text_files import BadRow, BadRows
+from utils_common.flags import split_commas
 
 from .examples import Examples
 from .flags import GlueDataArguments, GlueModelArguments

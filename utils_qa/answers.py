@@ -6,8 +6,8 @@ import re
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from utils_common.cells import Row, as_number, is_blank
-from utils_common.json_files import as_row
+from utils_common.data.cells import Row, as_number, is_blank
+from utils_common.data.json_files import as_row
 
 ANSWER_COLUMNS = ("answers", "answer", "answer_text")
 

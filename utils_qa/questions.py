@@ -6,14 +6,15 @@ from typing import Any
 
 import datasets
 
-from utils_common import TrainingArguments, UserError, sources
+from utils_common import TrainingArguments, UserError
 from utils_common.cache import Cache
-from utils_common.cells import Row, as_name, is_blank
 from utils_common.console import log
+from utils_common.data import sources
+from utils_common.data.cells import Row, as_name, is_blank
+from utils_common.data.json_files import as_row
+from utils_common.data.sources import Source
+from utils_common.data.text_files import BadRows
 from utils_common.flags import ModelArguments
-from utils_common.json_files import as_row
-from utils_common.sources import Source
-from utils_common.text_files import BadRows
 
 from .answers import ANSWER_COLUMNS, locate, read_answers
 from .flags import QaDataArguments

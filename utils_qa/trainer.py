@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from utils_common import Trainer, UserError, weights
+from utils_common import Trainer, UserError
+from utils_common.storage import weights
 
 from .flags import QaDataArguments
 from .spans import Prediction, best_spans, choose_answer

@@ -1,0 +1,179 @@
+"""Published and plain-loop figures, with real models. Some need the data folder in EVERYRANK_DATA."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from tests.helpers.launch import INPUTS, read, results, script
+from utils_common.data.csv_files import Layout
+from utils_common.data.sources import file_source
+from utils_qa import questions, score
+from utils_qa.spans import Prediction
+
+pytestmark = pytest.mark.pretrained
+SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+SQUAD = "distilbert/distilbert-base-cased-distilled-squad"
+GPT2 = "distilbert/distilgpt2 --block_size 512"
+ANSWERS = {"q1": "1874", "q2": "41 metres", "q3": "wild yeast", "q4": "twelve hours"}
+
+
+@pytest.fixture
+def data():
+    if not os.getenv("EVERYRANK_DATA"):
+        pytest.skip("EVERYRANK_DATA is not set")
+    return Path(os.environ["EVERYRANK_DATA"])
+
+
+@pytest.fixture
+def evaluate(tmp_path):
+    def run(task, model, extra, ranks=2):
+        script(
+            task,
+            f"--model_name_or_path {model} --do_eval {extra} --output_dir {tmp_path}",
+            ranks,
+            timeout=1800,
+        ).ok()
+        return results(tmp_path)
+
+    return run
+
+
+def test_sst2(evaluate, data):
+    scores = evaluate("glue", SST2, f"--task_name sst2 --data_dir {data}/glue")
+    assert scores["eval_accuracy"] == 794 / 872
+    assert scores["eval_loss"] == pytest.approx(0.390203, abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("model", "extra", "figures"),
+    [
+        (SQUAD, "dev-v1.1.json --max_eval_samples 300", (83.3333, 86.8720)),
+        (
+            "deepset/roberta-base-squad2",
+            "dev-v2.0.rebuilt.json --max_eval_samples 400 --version_2_with_negative",
+            (79.25, 81.5647),
+        ),
+    ],
+    ids=["1.1", "2.0"],
+)
+def test_squad(evaluate, data, model, extra, figures):
+    scores = evaluate("qa", model, f"--validation_file {data}/squad/{extra}")
+    assert (scores["eval_exact_match"], scores["eval_f1"]) == pytest.approx(figures, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("extra", "figures"), [("", (7077, 4.068891)), ("--eval_stride 256", (7090, 3.874151))]
+)
+def test_wikitext(evaluate, data, extra, figures):
+    scores = evaluate("clm", GPT2, f"--validation_file {data}/wikitext2/test.head120.txt {extra}")
+    assert (scores["eval_tokens"], scores["eval_loss"]) == pytest.approx(figures, abs=1e-6)
+
+
+def read_questions(path, split="validation"):
+    return list(questions._read([], file_source(path, Layout()), split, negatives=True, skip=False))
+
+
+@pytest.mark.parametrize(
+    ("name", "figures"),
+    [
+        ("v1.1", {"exact_match": 86.2062, "f1": 92.1956}),
+        (
+            "v2.0.rebuilt",
+            {
+                "exact": 78.7417,
+                "f1": 81.7753,
+                "HasAns_exact": 74.1059,
+                "HasAns_f1": 80.1818,
+                "NoAns_f1": 83.3642,
+            },
+        ),
+    ],
+)
+def test_the_scorer_agrees_with_the_official_one(data, name, figures):
+    rows, texts = (
+        read_questions(data / f"squad/dev-{name}.json"),
+        read(data / f"squad/predictions-bert-{name[:4]}.json"),
+    )
+    predictions = [Prediction(row["id"], texts[row["id"]], texts[row["id"]], 0, []) for row in rows]
+    scores = score(
+        predictions, [{"answers": {"text": row["answers"]}} for row in rows], negatives=name != "v1.1"
+    )
+    assert {key: scores[key] for key in figures} == pytest.approx(figures, abs=1e-4)
+
+
+def test_every_qa_file_loads_whole(data):
+    counts = {
+        "squad/dev-v1.1": 10570,
+        "squad/train-v1.1.slice": 11877,
+        "squad/dev-v2.0.rebuilt": 11873,
+        "xquad/xquad.zh": 1190,
+    }
+    assert {name: len(read_questions(data / f"{name}.json", "train")) for name in counts} == counts
+
+
+@pytest.mark.parametrize(
+    ("source", "counts"),
+    [
+        ("sst2", {"train": 67349, "validation": 872, "test": 1821}),
+        ("mrpc", {"train": 3668, "validation": 408, "test": 1725}),
+        ("cola", {"train": 8551, "validation": 1043, "test": 1063}),
+        ("stsb", {"train": 5749, "validation": 1500, "test": 1379}),
+        ("wnli", {"train": 635, "validation": 71, "test": 146}),
+        ("qnli", {"validation": 5463}),
+        ("mnli", {"train": 1, "validation": 1, "validation_mm": 1, "test": 1, "test_mm": 1}),
+        ("banking77", {"train": 10003, "test": 3080}),
+    ],
+)
+def test_every_classification_folder_loads_whole(data, models, source, counts):
+    where = (
+        f"--dataset_name {data}/banking77"
+        if source == "banking77"
+        else f"--task_name {source} --data_dir {data}/glue"
+    )
+    phases = {"train": "--do_train", "validation": "--do_eval", "test": "--do_predict"}
+    log = (
+        script(
+            "glue",
+            f"--model_name_or_path {models}/bert {where} "
+            f"{' '.join(phases.get(s, '') for s in counts)} --dry_run",
+        )
+        .ok()
+        .log
+    )
+    for split, count in counts.items():
+        assert f"{split}: using {count:,} rows" in log
+
+
+def test_the_small_qa_files(evaluate, tmp_path):
+    losses = set()
+    for name in ("nested.json", "flat.json", "rows.jsonl", "rows.csv", "offsets_off.jsonl"):
+        scores = evaluate("qa", SQUAD, f"--validation_file {INPUTS}/qa/{name}", 1)
+        assert scores["eval_f1"] == 100 and read(tmp_path / "eval_predictions.json") == ANSWERS
+        losses.add(scores["eval_loss"])
+    assert len(losses) == 1
+
+
+def test_the_small_classification_files(evaluate, tmp_path):
+    counts = {
+        "clean.csv": 6,
+        "semicolons.csv": 6,
+        "extra_columns.csv": 6,
+        "na_texts.csv": 10,
+        "stray_quotes.tsv": 3,
+    }
+    predict = f"--do_predict --test_file {INPUTS}/glue/unlabelled.csv"
+    scores = [
+        evaluate("glue", SST2, f"--validation_file {INPUTS}/glue/{name} {predict}", 1) for name in counts
+    ]
+    assert [(one["eval_samples"], one["eval_accuracy"]) for one in scores] == [
+        (count, 1.0) for count in counts.values()
+    ]
+    assert scores[0] == scores[1] == scores[2]
+    assert (tmp_path / "predict_results.txt").read_text().split()[3::2] == ["POSITIVE", "NEGATIVE"] * 3
+
+
+def test_the_small_text_files(evaluate):
+    short = evaluate("clm", GPT2, f"--validation_file {INPUTS}/clm/short.txt", 1)
+    assert (short["eval_tokens"], short["eval_loss"]) == pytest.approx((15, 4.505001), abs=2e-6)
+    assert evaluate("clm", GPT2, f"--validation_file {INPUTS}/clm/documents.jsonl", 1)["eval_tokens"] == 58

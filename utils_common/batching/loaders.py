@@ -1,0 +1,233 @@
+"""Loaders that follow the batch plan. The main process plans and reads streams; workers collate."""
+
+import math
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import chain, count, islice, pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from transformers import set_seed
+
+from ..arguments import TrainingArguments
+from ..collate import widen
+from ..data import rows
+from ..distributed import ranks
+from ..errors import UserError
+from . import batches
+from .batches import Lengths
+
+STREAM_SORT_BATCHES = 64  # how many batches of an evaluation stream are sorted at a time
+
+
+def reseed(*numbers: int) -> None:
+    """Seed Python, NumPy and torch from a place in the run, so that no RNG state needs saving."""
+    set_seed(int(np.random.SeedSequence(numbers).generate_state(1)[0]))
+
+
+class Order(NamedTuple):
+    """One batch, as planned."""
+
+    numbers: list[int]
+    rows: list[Any] | None  # a stream's rows travel with the order
+    counts: bool  # False for a repeat that only keeps this rank in step
+    seed: tuple[int, ...]
+    digest: str = ""  # of all ranks' rows in this step of a stream
+
+
+class Batch(NamedTuple):
+    inputs: dict[str, Any]
+    numbers: list[int]
+    counts: bool
+    digest: str
+
+
+@dataclass
+class Buckets:
+    """How to round a batch's length up for a compiled model."""
+
+    pad_token_id: int
+    limit: int
+
+
+@dataclass
+class _Maker(torch.utils.data.Dataset):
+    dataset: Any
+    collate: Callable[[list[Any]], Any]
+    buckets: Buckets | None
+
+    def __getitem__(self, orders: list[Order]) -> list[Batch]:
+        return [Batch(self._inputs(order), order.numbers, order.counts, order.digest) for order in orders]
+
+    def _inputs(self, order: Order) -> dict[str, Any]:
+        reseed(*order.seed)  # for random augmentation or masking
+        inputs = dict(self.collate(order.rows or rows.fetch(self.dataset, order.numbers)))
+        if self.buckets and "attention_mask" in inputs and getattr(inputs.get("input_ids"), "ndim", 0) == 2:
+            width = inputs["input_ids"].shape[1]
+            wider = min(batches.bucket(width), self.buckets.limit)
+            return widen(inputs, max(width, wider), self.buckets.pad_token_id)
+        return inputs
+
+
+def _as_is(value: Any) -> Any:
+    return value
+
+
+def _leave_process_group(worker_id: int) -> None:
+    # torchrun sends SIGTERM to a rank's whole group, and a dead worker would abort the last save.
+    os.setpgrp()
+
+
+class Loader:
+    def __init__(
+        self,
+        dataset: Any,
+        collate: Callable[[list[Any]], Any],
+        args: TrainingArguments,
+        buckets: Buckets | None,
+    ) -> None:
+        self.dataset, self.args = dataset, args
+        self.size = rows.size(dataset)
+        self.lengths = None if rows.is_stream(dataset) else rows.lengths(dataset)
+        if buckets and self.lengths is not None and self.lengths.any():
+            buckets = Buckets(buckets.pad_token_id, min(buckets.limit, int(self.lengths.max())))
+        self.maker = _Maker(None if self.lengths is None else dataset, collate, buckets)
+        self.seed = args.seed if args.data_seed is None else args.data_seed
+
+    def _load(self, plan: Iterator[list[Order]]) -> Iterator[list[Batch]]:
+        yield from torch.utils.data.DataLoader(
+            self.maker,
+            sampler=plan,
+            batch_size=None,
+            collate_fn=_as_is,
+            generator=torch.Generator(),  # or making an iterator draws from the global RNG
+            num_workers=self.args.dataloader_num_workers,
+            prefetch_factor=self.args.dataloader_prefetch_factor,
+            multiprocessing_context=self.args.dataloader_multiprocessing_context,
+            pin_memory=self.args.dataloader_pin_memory and self.args.device.type == "cuda",
+            worker_init_fn=_leave_process_group,
+        )
+
+    def _read_stream(self, chunk_size: int, epoch: int = 0) -> Iterator[list[Any]]:
+        reseed(self.seed, epoch)
+        stream = iter(self.dataset)
+        for number in count():
+            reseed(self.seed, epoch, number)  # a stream that uses a global RNG reads alike on all ranks
+            if not (chunk := list(islice(stream, chunk_size))):
+                return
+            yield chunk
+
+
+class TrainLoader(Loader):
+    """Yields, for each optimiser step, this rank's batches."""
+
+    device: batches.Device | None = None  # set where a step may be split by length
+
+    @property
+    def steps_per_epoch(self) -> int | None:
+        if self.size is None:
+            return None
+        steps = self.size / self.args.global_batch_size
+        return math.floor(steps) if self.args.dataloader_drop_last else math.ceil(steps)
+
+    def __len__(self) -> int:
+        if self.steps_per_epoch is None:
+            raise TypeError("this stream has no length")
+        return self.steps_per_epoch
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        return (batch.inputs for step in self.steps(0) for batch in step if batch.counts)
+
+    def steps(self, epoch: int, skip: int = 0) -> Iterator[list[Batch]]:
+        plan = islice(enumerate(self._step_rows(epoch)), skip, self.steps_per_epoch)
+        return self._load(self._orders(step, (self.seed, epoch, number)) for number, step in plan)
+
+    def _step_rows(self, epoch: int) -> Iterator[list[Any]]:
+        """Each step's row numbers or, for a stream, its rows."""
+        if self.lengths is not None:
+            order = np.arange(len(self.lengths))
+            if self.args.train_sampling_strategy == "random":
+                np.random.default_rng([self.seed, epoch]).shuffle(order)
+            yield from batches.chunks(order, self.args.global_batch_size)
+        else:
+            # With no length to go by, a stream starts again until --max_steps ends the run.
+            for repeat in count() if self.size is None else [epoch]:
+                yield from self._stream_epoch(repeat)
+
+    def _stream_epoch(self, epoch: int) -> Iterator[list[Any]]:
+        if hasattr(self.dataset, "set_epoch"):
+            self.dataset.set_epoch(epoch)
+        batch, seen = self.args.global_batch_size, 0
+        for step, following in pairwise(chain(self._read_stream(batch, epoch), [[]])):
+            seen += len(step)
+            ends = len(following) < batch  # then this is all that is left
+            total = seen + len(following)
+            if self.size is not None and (total != self.size if ends else total > self.size):
+                raise UserError(f"The training stream does not hold {self.size} rows, as its length says.")
+            if len(step) == batch or not self.args.dataloader_drop_last:
+                yield step
+        if seen < (batch if self.args.dataloader_drop_last else 1):
+            raise UserError("The training stream gave no batch. It must start again each time it is read.")
+
+    def _orders(self, step: list[Any], seed: tuple[int, ...]) -> list[Order]:
+        rank, world_size = ranks.rank(), ranks.world_size()
+        lengths = [rows.length(row) for row in step] if self.lengths is None else self.lengths[step]
+        digest = rows.digest(step) if self.lengths is None and world_size > 1 else ""
+        orders = []
+        passes = batches.split_step(lengths, world_size, self.args.per_device_train_batch_size, self.device)
+        for positions in passes:
+            mine = positions[rank::world_size] or positions[-1:]
+            counts, taken = rank < len(positions), [step[position] for position in mine]
+            if self.lengths is None:
+                orders.append(Order(mine, taken, counts, (*seed, mine[0]), digest))
+            else:
+                orders.append(Order([int(number) for number in taken], None, counts, (*seed, mine[0])))
+        return orders
+
+
+class EvalLoader(Loader):
+    """Yields this rank's share of batches that do not depend on the number of ranks."""
+
+    device = batches.WHOLE_BATCHES
+    in_lockstep = False  # set under FSDP, where a rank that reads on alone would hang
+    all_columns: Any = None  # the data set as the user gave it
+    rows_read = 0
+    digest = ""
+
+    def __len__(self) -> int:
+        if self.lengths is None:
+            raise TypeError("a stream's batches are not known in advance")
+        return math.ceil(len(list(self._plan(self.lengths))) / ranks.world_size())
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        return (batch.inputs for batch in self.batches() if batch.counts)
+
+    def batches(self) -> Iterator[Batch]:
+        dealt = batches.deal(self._orders(), ranks.rank(), ranks.world_size())
+        return (batch for (batch,) in self._load([order._replace(counts=counts)] for order, counts in dealt))
+
+    def _plan(self, lengths: Lengths) -> Iterator[list[int]]:
+        size, grow = self.args.per_device_eval_batch_size, self.args.eval_batches_grow
+        return batches.evaluation_batches(lengths, size, self.device, grow)
+
+    def _orders(self) -> Iterator[Order]:
+        if self.lengths is not None:
+            self._note_read(len(self.lengths), rows.digest(self.lengths))
+            for numbers in self._plan(self.lengths):
+                yield Order(numbers, None, True, (self.seed, numbers[0]))
+            return
+        self.rows_read, self.digest = 0, ""
+        for chunk in self._read_stream(self.args.per_device_eval_batch_size * STREAM_SORT_BATCHES):
+            first = self.rows_read
+            self._note_read(first + len(chunk), rows.digest([self.digest, chunk]))
+            for places in self._plan([rows.length(row) for row in chunk]):
+                numbers = [first + place for place in places]
+                yield Order(numbers, [chunk[place] for place in places], True, (self.seed, numbers[0]))
+        self._note_read(self.rows_read, self.digest)
+
+    def _note_read(self, rows_read: int, digest: str) -> None:
+        self.rows_read, self.digest = rows_read, digest
+        if self.in_lockstep:
+            ranks.require_same(ranks.gather(digest), "evaluation data")

@@ -1,0 +1,1 @@
+"""From files and data sets to rows: one reader for each format."""

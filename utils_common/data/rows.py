@@ -1,0 +1,87 @@
+"""Questions to ask of any data set: map-style or stream, from `datasets` or plain Python."""
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import datasets
+import numpy as np
+import pyarrow.compute as pc
+import torch
+
+DIGEST_ROWS = 2000
+
+
+def is_stream(dataset: Any) -> bool:
+    streams = torch.utils.data.IterableDataset | datasets.IterableDataset
+    return isinstance(dataset, streams) or not hasattr(dataset, "__getitem__")
+
+
+def size(dataset: Any) -> int | None:
+    try:
+        return len(dataset)
+    except TypeError:
+        return None
+
+
+def fetch(dataset: Any, numbers: Sequence[int]) -> list[Any]:
+    if hasattr(dataset, "__getitems__"):
+        return dataset.__getitems__(list(numbers))
+    return [dataset[number] for number in numbers]
+
+
+def head(dataset: Any, count: int) -> Any:
+    if isinstance(dataset, datasets.Dataset):
+        return dataset.select(range(min(count, len(dataset))))
+    if is_stream(dataset):
+        return list(islice(dataset, count))
+    return fetch(dataset, range(min(count, len(dataset))))
+
+
+def length(row: Any) -> int:
+    return len(row.get("input_ids", ())) if isinstance(row, Mapping) else 0
+
+
+def lengths(dataset: Any) -> np.ndarray:
+    """Each row's token count. They are all 0 where finding out would mean loading every row."""
+    if isinstance(dataset, datasets.Dataset) and "input_ids" in dataset.column_names and len(dataset):
+        tables = dataset.select_columns("input_ids").with_format("arrow").iter(batch_size=10_000)
+        return np.concatenate([pc.list_value_length(table["input_ids"]).to_numpy() for table in tables])
+    if isinstance(dataset, list | tuple):
+        return np.array([length(row) for row in dataset], dtype=int)
+    return np.zeros(len(dataset), dtype=int)
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, default=_plain).encode()).hexdigest()[:16]
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, torch.Tensor):
+        value = (value.double() if value.is_floating_point() else value).numpy(force=True)
+    if isinstance(value, np.ndarray | np.generic) and value.dtype != object:
+        return hashlib.sha256(value.tobytes()).hexdigest()
+    return type(value).__name__
+
+
+def fingerprint(dataset: Any) -> str:
+    """A quick digest of a data set: its size, and rows from all over it. Streams are not read."""
+    if dataset is None or is_stream(dataset):
+        return digest(size(dataset))
+    if isinstance(dataset, dict):
+        return digest({name: fingerprint(part) for name, part in dataset.items()})
+    count = DIGEST_ROWS if isinstance(dataset, datasets.Dataset | list) else 16  # others may load files
+    numbers = np.linspace(0, len(dataset) - 1, min(count, len(dataset)), dtype=int).tolist()
+    return digest(
+        [len(dataset), *(digest(fetch(dataset, numbers[i : i + 64])) for i in range(0, len(numbers), 64))]
+    )

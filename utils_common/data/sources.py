@@ -1,0 +1,188 @@
+"""From the data flags to rows, whether they are in files, in a folder or on the hub."""
+
+import json
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import datasets
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from ..arguments import TrainingArguments
+from ..errors import UserError
+from ..flags import DataArguments, ModelArguments, split_commas
+from . import rows
+from .cells import Row, column_key
+from .csv_files import Layout, read_csv
+from .json_files import as_row, read_json
+from .text_files import BadRows, kind_of, read_lines
+
+HUB_OWNERS = {"squad": "rajpurkar", "squad_v2": "rajpurkar", "glue": "nyu-mll", "wikitext": "Salesforce"}
+TABLES, JSON, TEXT = (
+    (".csv", ".tsv", ".tab"),
+    (".json", ".jsonl", ".ndjson"),
+    (".txt", ".text", ".md", ".raw"),
+)
+TEXT_PART_CHARACTERS = 1 << 16
+
+
+@dataclass
+class Source:
+    """One split: local files, or a data set that `datasets` has opened."""
+
+    name: str
+    paths: list[Path] = field(default_factory=list)
+    layout: Layout = Layout()
+    dataset: Any = None
+
+    @cached_property
+    def digest(self) -> str:
+        if self.paths:
+            digests = [rows.file_digest(path) for path in self.paths]
+            return digests[0] if len(digests) == 1 else rows.digest(digests)
+        if isinstance(self.dataset, datasets.Dataset):
+            return self.dataset._fingerprint
+        return rows.digest(
+            [self.dataset.info.dataset_name, self.dataset.config_name, str(self.dataset.split)]
+        )
+
+    @property
+    def is_text(self) -> bool:
+        return bool(self.paths) and all(kind_of(path) in TEXT for path in self.paths)
+
+    def class_names(self, column: str) -> list[str] | None:
+        """The names behind a column of class ids, where the data set declares them."""
+        features = self.dataset.features if self.dataset is not None else None
+        if self.paths and kind_of(self.paths[0]) == ".parquet":
+            features = datasets.Features.from_arrow_schema(pq.read_schema(self.paths[0]))
+        named = {column_key(name): feature for name, feature in (features or {}).items()}
+        return getattr(named.get(column), "names", None)
+
+    def rows(self, known: Collection[str], bad_rows: BadRows) -> Iterator[Row]:
+        """`known` holds the column names that the task expects. They help to find a table's header."""
+        if self.dataset is not None:
+            yield from _numbered(self.name, self.dataset)
+        for path in self.paths:
+            if kind_of(path) in JSON:
+                yield from read_json(path, self.layout.encoding, bad_rows)
+            elif kind_of(path) == ".parquet":
+                yield from _read_parquet(path)
+            elif kind_of(path) in TABLES or self.layout.delimiter or kind_of(path) == ".txt":
+                yield from read_csv(path, self.layout, known, bad_rows)
+            else:
+                raise UserError(
+                    f"{path}: cannot tell the format from the name. Save it as .csv, .tsv, .json, .jsonl "
+                    "or .parquet or, for run_clm.py, as .txt."
+                )
+
+    def documents(self) -> Iterator[Iterator[str]]:
+        """For text files: each file's lines. A very long line comes in parts."""
+        return (read_lines(path, self.layout.encoding, TEXT_PART_CHARACTERS) for path in self.paths)
+
+
+def _numbered(name: str, records: Any) -> Iterator[Row]:
+    return (as_row(f"{name}, row {number}", record) for number, record in enumerate(records, start=1))
+
+
+def _read_parquet(path: Path) -> Iterator[Row]:
+    try:
+        with pq.ParquetFile(path) as file:
+            batches = file.iter_batches(batch_size=256)
+            yield from _numbered(str(path), (record for batch in batches for record in batch.to_pylist()))
+    except (pa.ArrowException, OSError) as error:
+        raise UserError(f"Cannot read {path} as Parquet: {error}") from None
+
+
+def layout_of(data_args: DataArguments) -> Layout:
+    delimiter = {"\\t": "\t", "tab": "\t"}.get(data_args.delimiter or "", data_args.delimiter)
+    if delimiter is not None and len(delimiter) != 1:
+        raise UserError("--delimiter takes one character, or `tab`.")
+    names = split_commas(data_args.column_names)
+    return Layout(data_args.encoding, delimiter, tuple(names) if names else None)
+
+
+def file_source(name: str | Path, layout: Layout) -> Source:
+    path = Path(name).expanduser()
+    if (path / "state.json").is_file():  # a folder from Dataset.save_to_disk
+        return _saved_source(path)
+    if not path.is_file():
+        raise UserError(f"There is no file {path}." + " Give a folder as --dataset_name." * path.is_dir())
+    return Source(str(path), [path], layout)
+
+
+def _saved_source(folder: Path) -> Source:
+    dataset = datasets.load_from_disk(folder)
+    source = Source(str(folder), dataset=dataset)
+    source.digest = rows.digest([rows.file_digest(path) for path in sorted(folder.glob("data-*.arrow"))])
+    return source
+
+
+def open_dataset(
+    data_args: DataArguments, model_args: ModelArguments, streaming: bool = False
+) -> dict[str, Source]:
+    """Every split of --dataset_name."""
+    name, config = str(data_args.dataset_name), data_args.dataset_config_name
+    folder = Path(name).expanduser()
+    if (folder / "dataset_dict.json").is_file():
+        return {
+            split: _saved_source(folder / split)
+            for split in json.loads((folder / "dataset_dict.json").read_bytes())["splits"]
+        }
+    if (folder / "state.json").is_file():
+        return {"train": _saved_source(folder)}
+    try:
+        if folder.is_dir():  # `datasets` says which files make a split; our reader keeps their cells as text
+            found = datasets.load_dataset_builder(
+                str(folder.resolve()), config, cache_dir=model_args.cache_dir
+            )
+            return {
+                str(split): Source(f"{name} ({split})", [Path(path) for path in paths], layout_of(data_args))
+                for split, paths in found.config.data_files.items()
+            }
+        name = f"{HUB_OWNERS[name]}/{name}" if name in HUB_OWNERS else name
+        splits = datasets.load_dataset(
+            name, config, cache_dir=model_args.cache_dir, token=model_args.token, streaming=streaming
+        )
+    except (OSError, ValueError) as error:
+        raise UserError(f"Cannot load the data set {name}: {error}") from None
+    return {split: Source(f"{name} ({split})", dataset=dataset) for split, dataset in splits.items()}
+
+
+def wanted_splits(args: TrainingArguments) -> list[str]:
+    flags = {"train": args.do_train, "validation": args.do_eval, "test": args.do_predict}
+    return [split for split, wanted in flags.items() if wanted]
+
+
+def find_source(split: str, data_args: DataArguments, dataset: dict[str, Source]) -> Source | None:
+    """A file named for the split comes before the data set's own."""
+    if path := getattr(data_args, f"{split}_file"):
+        return file_source(path, layout_of(data_args))
+    name = getattr(data_args, f"{split}_split_name")
+    if name and name not in dataset:
+        raise UserError(f"--{split}_split_name: there is no split {name} (there is: {', '.join(dataset)}).")
+    return dataset.get(name or split)
+
+
+def find_sources(
+    data_args: DataArguments, args: TrainingArguments, dataset: dict[str, Source]
+) -> dict[str, Source]:
+    """The source of each split that this run needs, and of no other."""
+    sources = {}
+    for split in wanted_splits(args):
+        source = find_source(split, data_args, dataset)
+        if source is None:
+            other = f"--{split}_split_name (there is: {', '.join(dataset)})" if dataset else "--dataset_name"
+            raise UserError(f"This run needs {split} data. Give --{split}_file, or {other}.")
+        sources[split] = source
+        args.provenance["data"][split] = source.digest
+    return sources
+
+
+def first_rows(table: datasets.Dataset, split: str, data_args: DataArguments) -> datasets.Dataset:
+    """Apply --max_train_samples, --max_eval_samples or --max_predict_samples."""
+    phase = {"train": "train", "test": "predict", "validation": "eval"}[split.partition("_")[0]]
+    limit = getattr(data_args, f"max_{phase}_samples")
+    return table if limit is None else rows.head(table, limit)

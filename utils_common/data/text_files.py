@@ -1,0 +1,87 @@
+"""Lines of a text file, the limits on them, and what happens to a bad row."""
+
+import gzip
+import re
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+from ..errors import UserError
+
+MAX_ROW_CHARACTERS = 10_000_000
+NOT_TEXT = re.compile("[\0\ud800-\udfff]")  # what undecodable bytes, and UTF-16 read as UTF-8, turn into
+
+
+class BadRow(UserError):
+    """A fault in one row, which --skip_bad_rows may pass over."""
+
+
+@dataclass
+class BadRows:
+    """Use `with bad_rows:` around the work on one row."""
+
+    skip: bool = False
+    count: int = 0
+    first: str = ""
+
+    def report(self, error: BadRow) -> None:
+        if not self.skip:
+            raise UserError(f"{error} Mend it, or add --skip_bad_rows to go on without such rows.") from None
+        self.count += 1
+        self.first = self.first or str(error)
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if isinstance(error, BadRow):
+            self.report(error)
+        return isinstance(error, BadRow)
+
+    def summary(self) -> list[str]:
+        return [f"Skipped {self.count:,} bad rows. The first: {self.first}"] if self.count else []
+
+
+def kind_of(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def _open(path: Path, encoding: str) -> IO[str]:
+    # Undecodable bytes are let through here, so that the message can name their line.
+    if path.suffix.lower() == ".gz":
+        return gzip.open(path, "rt", encoding=encoding, errors="surrogateescape")
+    return path.open(encoding=encoding, errors="surrogateescape")
+
+
+def read_lines(path: Path, encoding: str, limit: int = MAX_ROW_CHARACTERS) -> Iterator[str]:
+    """Lines that end in \\n, however the file ends them. One longer than `limit` comes in parts."""
+    number = 1
+    try:
+        with _open(path, encoding) as file:
+            line = file.readline(limit).removeprefix("\ufeff")
+            while line:
+                if NOT_TEXT.search(line):
+                    raise UnicodeError
+                yield line
+                number += line.endswith("\n")
+                line = file.readline(limit)
+    except UnicodeError:
+        raise UserError(
+            f"{path}, line {number}: this is not {encoding} text, or holds a NUL. Save the file as UTF-8, "
+            "or name its encoding, as in --encoding cp1252 or --encoding utf-16."
+        ) from None
+    except LookupError:
+        raise UserError(f"--encoding: there is no encoding called {encoding}.") from None
+    except (OSError, EOFError, zlib.error) as error:
+        raise UserError(f"{path} cannot be read: {error}") from None
+
+
+def read_whole_lines(path: Path, encoding: str) -> Iterator[str]:
+    for number, line in enumerate(read_lines(path, encoding, MAX_ROW_CHARACTERS + 2), start=1):
+        if len(line) > MAX_ROW_CHARACTERS + 1:
+            raise UserError(
+                f"{path}, line {number}: a row may hold {MAX_ROW_CHARACTERS:,} characters. Split it."
+            )
+        yield line

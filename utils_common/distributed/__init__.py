@@ -1,0 +1,1 @@
+"""All calls of torch.distributed, and the threads that end a stuck process."""

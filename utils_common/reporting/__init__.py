@@ -1,0 +1,1 @@
+"""What a run tells: results files, TensorBoard and the model card."""

@@ -1,0 +1,1 @@
+"""The Trainer and its parts: the loop, the run's state, checkpoints and evaluation."""

@@ -1,0 +1,120 @@
+"""What evaluation keeps of each batch, and how all ranks' records become one result in input order."""
+
+import io
+import math
+import pickle
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from ..collate import IGNORE
+from ..distributed import ranks
+from ..errors import UserError
+
+BATCHES_BETWEEN_GPU_WAITS = 64
+
+
+class Record(NamedTuple):
+    numbers: list[int]  # the batch's row numbers
+    loss: Any  # the mean over `targets`, or None
+    targets: int
+    tokens: int
+    per_row: Any  # arrays with a row on each line, nested in tuples and dicts
+
+
+class Result(NamedTuple):
+    rows: int
+    loss: float | None
+    tokens: int
+    per_row: Any
+
+
+def _map_leaves(function: Callable[..., Any], *trees: Any) -> Any:
+    first = trees[0]
+    if isinstance(first, Mapping):
+        return {key: _map_leaves(function, *(tree[key] for tree in trees)) for key in first}
+    if isinstance(first, tuple | list):
+        return tuple(_map_leaves(function, *parts) for parts in zip(*trees, strict=True))
+    return function(*trees) if isinstance(first, torch.Tensor | np.ndarray) else None
+
+
+def to_host(tree: Any) -> Any:
+    """Start copying off the device, without waiting. The copy also outlives CUDA graphs' buffers."""
+
+    def copy(tensor: Any) -> torch.Tensor:
+        tensor = torch.as_tensor(tensor).detach()
+        dtype = torch.float32 if tensor.dtype in (torch.bfloat16, torch.float16) else tensor.dtype
+        return tensor.to("cpu", dtype, non_blocking=tensor.is_cuda, copy=True)
+
+    return _map_leaves(copy, tree)
+
+
+class Store:
+    """One rank's records, pickled into one buffer.
+
+    Small tensors kept from each batch would pin down the freed memory around them, and the process
+    would grow with the number of rows.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.buffer = io.BytesIO()
+        self.arriving: list[Record] = []
+
+    def add(self, record: Record) -> None:
+        self.arriving.append(record)
+        if len(self.arriving) >= (BATCHES_BETWEEN_GPU_WAITS if self.device.type == "cuda" else 1):
+            self.flush()
+
+    def flush(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+        for record in self.arriving:
+            loss = None if record.loss is None else record.loss.item()
+            per_row = _map_leaves(torch.Tensor.numpy, record.per_row)
+            pickle.dump(record._replace(loss=loss, per_row=per_row), self.buffer)
+        self.arriving.clear()
+
+
+def _unpickled(data: bytes) -> Iterator[Record]:
+    buffer = io.BytesIO(data)
+    while buffer.tell() < len(data):
+        yield pickle.load(buffer)
+
+
+def merge(mine: Store, rows: int, digest: str) -> Result:
+    """Gather every rank's records, once. Each rank gets the same result, to the last bit."""
+    mine.flush()
+    shares = ranks.gather((digest, mine.buffer.getvalue()))
+    ranks.require_same([digest for digest, _ in shares], "evaluation data")
+    records = [record for _, share in shares for record in _unpickled(share)]
+    if not records:
+        raise UserError("The evaluation data has no rows.")
+    if sorted(number for record in records for number in record.numbers) != list(range(rows)):
+        raise RuntimeError(f"Evaluation did not return each of its {rows} rows exactly once.")
+
+    def in_input_order(*arrays: np.ndarray) -> np.ndarray:
+        if any(a.shape[:1] != (len(r.numbers),) for a, r in zip(arrays, records, strict=True)):
+            raise UserError(
+                "Each output of prediction_step needs one line for each row of the batch. "
+                "Drop the others with preprocess_logits_for_metrics or ignore_keys."
+            )
+        widest = np.max([array.shape for array in arrays], axis=0)[1:]
+        whole = np.full((rows, *widest), IGNORE if arrays[0].dtype.kind in "if" else 0, arrays[0].dtype)
+        for array, record in zip(arrays, records, strict=True):
+            place: Any = (record.numbers, *(slice(width) for width in array.shape[1:]))
+            whole[place] = array
+        return whole
+
+    per_row = _map_leaves(in_input_order, *(record.per_row for record in records))
+    return Result(rows, _mean_loss(records), sum(record.tokens for record in records), per_row)
+
+
+def _mean_loss(records: list[Record]) -> float | None:
+    scored = [record for record in records if record.loss is not None and record.targets]
+    if not scored:
+        return None
+    # fsum is exact, so the order in which ranks return their batches leaves no trace.
+    return math.fsum(record.loss * record.targets for record in scored) / sum(r.targets for r in scored)
