@@ -3,37 +3,42 @@
 import importlib
 import sys
 import time
-from typing import Any
+from typing import Any, NoReturn, cast
 
 import torch
 import transformers
 
-from utils_common import TrainingArguments, cli
+from utils_common import Trainer
 from utils_common.console import peak_memory_mb
-from utils_common.flags import MetricArguments, ModelArguments
 
 from . import baselines
 from .jobs import Run
 
-SCRIPT_FLAGS = {
-    "glue": ("GlueDataArguments", "GlueModelArguments"),
-    "qa": ("QaDataArguments", None),
-    "clm": ("ClmDataArguments", "ClmModelArguments"),
-}
+
+class _Built(Exception):
+    """Carries a script's Trainer out of its `main`."""
 
 
-def build_everyrank(run: Run) -> Any:
+def _stop_at_job(trainer: Trainer, task: str) -> NoReturn:
+    raise _Built(trainer)
+
+
+def build_everyrank(run: Run) -> Trainer:
     """The Trainer exactly as the script builds it."""
     job, script = run.job, importlib.import_module(f"run_{run.job.task}")
     flags = run.settings() | {"model_name_or_path": job.model, "validation_file": run.file}
     flags |= {"do_train": True, "train_file": run.file} if job.trains else {"do_eval": True}
     flags["block_size" if job.task == "clm" else "max_seq_length"] = job.length
     sys.argv[1:] = [f"--{name}={value}" for name, value in flags.items()]
-    data, model = (getattr(script, name) if name else ModelArguments for name in SCRIPT_FLAGS[job.task])
-    return script.build_trainer(*cli.parse_flags("", data, model, MetricArguments, TrainingArguments))[0]
+    script.MyTrainer.job = _stop_at_job
+    try:
+        script.main()
+    except _Built as built:
+        return built.args[0]
+    raise RuntimeError("The script never started its job.")
 
 
-def matrix_flops(model: Any, lengths: list[int], trains: bool) -> float:
+def matrix_flops(model: transformers.PreTrainedModel, lengths: list[int], trains: bool) -> float:
     """The multiplications and additions in the model's matrix products, on real tokens alone."""
     layers = torch.nn.Linear | transformers.pytorch_utils.Conv1D
     per_token = sum(part.weight.numel() for part in model.base_model.modules() if isinstance(part, layers))
@@ -64,17 +69,17 @@ def _now() -> float:
 class _StepClock(transformers.TrainerCallback):
     """Times the steps, and leaves out the set-up that a long run pays once."""
 
-    def on_train_begin(self, *_: Any, **__: Any) -> None:
+    def on_train_begin(self, *_: object, **__: object) -> None:
         self.start = _now()
 
-    def on_step_end(self, *_: Any, **__: Any) -> None:
+    def on_step_end(self, *_: object, **__: object) -> None:
         self.end = _now()
 
 
 def measure(run: Run, side: str) -> dict[str, Any]:
     start = _now()
     trainer = build_everyrank(run) if side == "everyrank" else baselines.build(run, side)
-    start_up, model = _now() - start, trainer.model
+    start_up, model = _now() - start, cast(transformers.PreTrainedModel, trainer.model)
     dataset = trainer.train_dataset if run.job.trains else trainer.eval_dataset
     lengths = [
         sum(row["attention_mask"]) if "attention_mask" in row else len(row["input_ids"]) for row in dataset

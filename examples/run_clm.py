@@ -8,47 +8,58 @@ For WikiText, give --dataset_name Salesforce/wikitext --dataset_config_name wiki
 in place of the two files.
 """
 
-from typing import Any
-
+from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, EvalPrediction
+from transformers import PreTrainedTokenizerBase as Tokenizer
 
 import utils_clm
 from utils_clm import ClmDataArguments, ClmModelArguments, ClmTrainer
-from utils_common import TrainingArguments, cli, models, rank_zero_first
-from utils_common.cache import Cache
-from utils_common.collate import PadCollator
+from utils_common import Batch, Cache, Inputs, PadCollator, TrainingArguments, cli, models, rank_zero_first
 from utils_common.dry_run import dry_run
 from utils_common.flags import MetricArguments
 from utils_common.metrics import ExtraMetrics
 
 
-def tokenize(batch: dict[str, list], tokenizer: Any, rows_are_documents: bool) -> dict[str, list]:
-    """From `text`, which holds documents or pieces of a long one, to tokens. Clean the text here."""
-    return utils_clm.tokenize_pieces(batch, tokenizer, rows_are_documents)
+def tokenize(batch: Batch, tokenizer: Tokenizer, rows_are_documents: bool) -> dict[str, list]:
+    """From `text` and your file's other columns to tokens, which are then packed into blocks.
+
+    A long document comes in pieces, with its `first` and `last` marked. Change the text in `batch`,
+    as the bytes for bits_per_byte are counted there.
+    """
+    encoded = tokenizer(
+        batch["text"], add_special_tokens=False, return_offsets_mapping=tokenizer.is_fast, verbose=False
+    )
+    return utils_clm.tokenize_pieces(batch, tokenizer, rows_are_documents, encoded)
 
 
-def build_trainer(
-    data_args: ClmDataArguments,
-    model_args: ClmModelArguments,
-    metric_args: MetricArguments,
-    args: TrainingArguments,
-) -> tuple[ClmTrainer, dict[str, Any], dict[str, Any]]:
+class MyTrainer(ClmTrainer):
+    extra_columns = ()  # columns added to `encoded` that the loss takes and the model does not
+    loss_is_plain_mean = True  # no block's loss depends on another, so a step may be split by length
+
+    def compute_loss(
+        self, model: nn.Module, inputs: Inputs, return_outputs: bool = False, **_: object
+    ) -> Tensor:
+        # It never holds all the logits. A loss that needs them calls model(**self.model_inputs(inputs)).
+        return self.next_token_loss(model, inputs, weights=None)
+
+
+def main() -> None:
+    data_args, model_args, metric_args, args = cli.parse_flags(
+        __doc__, ClmDataArguments, ClmModelArguments, MetricArguments, TrainingArguments
+    )
     with rank_zero_first():
         cache = Cache(model_args, data_args)
         corpora = utils_clm.find_corpora(data_args, model_args, args, cache)
         tokenizer = models.load_tokenizer(model_args)
         config = utils_clm.make_config(model_args, tokenizer)
-        block_size = utils_clm.choose_block_size(data_args, config)
+        size = utils_clm.choose_block_size(data_args, config)
         blocks = {
-            split: utils_clm.make_blocks(
-                split, corpus, tokenize, tokenizer, block_size, data_args, args, cache
-            )
+            split: utils_clm.make_blocks(split, corpus, tokenize, tokenizer, size, data_args, args, cache)
             for split, corpus in corpora.items()
         }
-
         extra_metrics = ExtraMetrics(metric_args, model_args)
         model = models.load_model(AutoModelForCausalLM, config, model_args, args, dtype=model_args.dtype)
-        if len(tokenizer) > model.get_input_embeddings().weight.shape[0]:
+        if len(tokenizer) > len(model.get_input_embeddings().get_parameter("weight")):
             model.resize_token_embeddings(len(tokenizer))
 
     def compute_metrics(result: EvalPrediction) -> dict[str, float]:
@@ -58,7 +69,7 @@ def build_trainer(
         return extra_metrics.add_to(scores, *utils_clm.scored_tokens(result.predictions, result.label_ids))
 
     tokenizer.padding_side = "right"
-    trainer = ClmTrainer(
+    trainer = MyTrainer(
         model=model,
         args=args,
         data_collator=PadCollator(pad_token_id=0),  # no token sees what follows it, so any id will do
@@ -68,32 +79,15 @@ def build_trainer(
         compute_metrics=compute_metrics,
         keep_tokens=bool(extra_metrics.modules),
     )
-    return trainer, corpora, blocks
-
-
-def main() -> None:
-    flags = cli.parse_flags(__doc__, ClmDataArguments, ClmModelArguments, MetricArguments, TrainingArguments)
-    _, model_args, _, args = flags
-    trainer, corpora, blocks = build_trainer(*flags)
     if args.dry_run:
         dry_run(trainer, blocks)
         return
 
-    with trainer.job():
+    with trainer.job("text-generation"):
         if args.do_train:
-            metrics = trainer.train().metrics
-            trainer.save_model()
-            trainer.save_state()
-            trainer.save_metrics("train", metrics | {"train_samples": corpora["train"].size})
-
+            trainer.train_and_save(samples=corpora["train"].size)
         if args.do_eval:
-            metrics = trainer.evaluate()
-            if "eval_perplexity" in metrics:
-                metrics["perplexity"] = metrics["eval_perplexity"]
-            trainer.save_metrics("eval", metrics)
-
-        if args.do_train:
-            trainer.publish(finetuned_from=model_args.model_name_or_path, tasks="text-generation")
+            utils_clm.save_scores(trainer, trainer.evaluate())
 
 
 if __name__ == "__main__":

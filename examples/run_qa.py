@@ -10,97 +10,93 @@ For SQuAD, give --dataset_name squad in place of the two files.
 
 from typing import Any
 
+import pyarrow as pa
+from torch import nn
 from transformers import AutoModelForQuestionAnswering, EvalPrediction
+from transformers import PreTrainedTokenizerBase as Tokenizer
 
 import utils_qa
-from utils_common import TrainingArguments, cli, models, rank_zero_first
-from utils_common.cache import Cache
-from utils_common.collate import PadCollator
+from utils_common import Batch, Cache, Inputs, PadCollator, TrainingArguments, cli, models, rank_zero_first
 from utils_common.dry_run import dry_run
 from utils_common.flags import MetricArguments, ModelArguments
 from utils_common.metrics import ExtraMetrics
 from utils_qa import QaDataArguments, QaTrainer, Windowing
 
 
-def tokenize(batch: dict[str, list], tokenizer: Any, windowing: Windowing, for_training: bool) -> Any:
-    """From rows of `id`, `question`, `context`, `answers` and `answer_starts` to windows.
+def tokenize(batch: Batch, tokenizer: Tokenizer, windowing: Windowing, for_training: bool) -> pa.Table:
+    """From `id`, `question`, `context`, `answers`, `answer_starts` and your file's other columns to windows.
 
-    Change a question here as you like. A changed context needs its `answer_starts` moved too.
+    Change the texts in `batch`, as answers are cut from there. A changed context needs its
+    `answer_starts` moved too.
     """
-    return utils_qa.make_windows(batch, tokenizer, windowing, for_training)
+    pairs = tokenizer(batch["question"], batch["context"], return_offsets_mapping=True, verbose=False)
+    return utils_qa.make_windows(batch, tokenizer, windowing, for_training, pairs)
 
 
-def build_trainer(
-    data_args: QaDataArguments,
-    model_args: ModelArguments,
-    metric_args: MetricArguments,
-    args: TrainingArguments,
-) -> tuple[QaTrainer, dict[str, Any], dict[str, Any]]:
+class MyTrainer(QaTrainer):
+    extra_columns = ()  # columns added to `pairs` that the loss takes and the model does not
+    loss_is_plain_mean = True  # no window's loss depends on another, so a step may be split by length
+
+    def compute_loss(
+        self, model: nn.Module, inputs: Inputs, return_outputs: bool = False, **_: object
+    ) -> Any:
+        outputs = model(**self.model_inputs(inputs))
+        start = self.position_losses(outputs.start_logits, inputs["start_positions"], inputs)
+        end = self.position_losses(outputs.end_logits, inputs["end_positions"], inputs)
+        losses = (start + end) / 2
+        loss = losses.mean()  # over the windows; for any other divisor, override count_targets
+        return (loss, outputs) if return_outputs else loss
+
+
+def main() -> None:
+    data_args, model_args, metric_args, args = cli.parse_flags(
+        __doc__, QaDataArguments, ModelArguments, MetricArguments, TrainingArguments
+    )
     with rank_zero_first():
         cache = Cache(model_args, data_args)
         questions = utils_qa.read_questions(data_args, model_args, args, cache)
         config, tokenizer = models.load_config(model_args), models.load_tokenizer(model_args)
-        pad_id = models.padding_id(config, tokenizer)
         max_length = models.sequence_length(data_args.max_seq_length, config, tokenizer)
         windowing = Windowing.fit(tokenizer, max_length, data_args.doc_stride)
-
         windows = {}
         for split, table in questions.items():
             windows[split] = cache.map(
                 tokenize, table, tokenizer=tokenizer, windowing=windowing, for_training=split == "train"
             )
             utils_qa.log_windows(split, table, windows[split], windowing)
-
         extra_metrics = ExtraMetrics(metric_args, model_args)
         config.num_labels = 2  # a start and an end, whatever head the checkpoint had
         model = models.load_model(AutoModelForQuestionAnswering, config, model_args, args)
 
     def compute_metrics(result: EvalPrediction) -> dict[str, float]:
-        answers, references, negatives = (
-            result.predictions,
-            result.label_ids,
-            data_args.version_2_with_negative,
-        )
+        answers, references = result.predictions, result.label_ids
+        negatives = data_args.version_2_with_negative
         scores = utils_qa.score(answers, references, negatives)
         return extra_metrics.add_to(scores, utils_qa.for_evaluate(answers, negatives), references)
 
     tokenizer.padding_side = "right"  # answer positions count from the left
-    trainer = QaTrainer(
+    width = max_length if data_args.pad_to_max_length else None
+    trainer = MyTrainer(
         model=model,
         args=args,
         data_args=data_args,
-        data_collator=PadCollator(pad_id, max_length if data_args.pad_to_max_length else None),
+        data_collator=PadCollator(models.padding_id(config, tokenizer), width),
         train_dataset=windows.get("train"),
         eval_dataset=windows.get("validation"),
         processing_class=tokenizer,
         compute_metrics=compute_metrics,
     )
-    return trainer, questions, windows
-
-
-def main() -> None:
-    flags = cli.parse_flags(__doc__, QaDataArguments, ModelArguments, MetricArguments, TrainingArguments)
-    _, model_args, _, args = flags
-    trainer, questions, windows = build_trainer(*flags)
     if args.dry_run:
         dry_run(trainer, windows)
         return
 
-    with trainer.job():
+    with trainer.job("question-answering"):
         if args.do_train:
-            metrics = trainer.train().metrics
-            trainer.save_model()
-            trainer.save_state()
-            trainer.save_metrics("train", metrics | {"train_samples": len(questions["train"])})
-
-        for phase, split in (("eval", "validation"), ("predict", "test")):
-            if split in windows:
-                output = trainer.predict(windows[split], metric_key_prefix=phase)
-                utils_qa.write_predictions(trainer, phase, questions[split], output)
-                trainer.save_metrics(phase, output.metrics)
-
-        if args.do_train:
-            trainer.publish(finetuned_from=model_args.model_name_or_path, tasks="question-answering")
+            trainer.train_and_save(samples=len(questions["train"]))
+        if args.do_eval:
+            utils_qa.answer(trainer, "eval", questions["validation"], windows["validation"])
+        if args.do_predict:
+            utils_qa.answer(trainer, "predict", questions["test"], windows["test"])
 
 
 if __name__ == "__main__":

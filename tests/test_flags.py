@@ -19,6 +19,10 @@ pytestmark = pytest.mark.cpu
         ("--max_seq_lenght 5", "Did you mean --max_seq_length?"),
         ("--learning 5", "no flag --learning."),
         ("--warmup_ratio 0.1", "--warmup_steps"),
+        ("--save_safetensors true", "always saved as safetensors"),
+        ("--torch_dtype bfloat16", "use --dtype"),
+        ("--use_auth_token", "Use --token"),
+        ("--no_cuda --sead 1 --no-cuda", "Use --use_cpu.\nThere is no flag --sead. Did you mean --seed?"),
         ("--max_eval_samples 0", "at least 1"),
         ("--task_name imdb", "must be one of cola"),
         ("--batch_eval_metrics", "each rank sees only its own batches"),
@@ -114,6 +118,14 @@ def test_a_token_stays_out_of_error_messages(tmp_path):
 def test_help_opens_with_an_example_and_the_scripts_own_flags(task):
     text = script(task, "--help").log
     assert text.index("torchrun") < text.index("--max_eval_samples") < text.index("--learning_rate VALUE")
+    usual = text[text.index("Most runs need only these:") : text.index("\nData:")]
+    assert usual.count("\n  --") == 20
+    assert (
+        text.index("  --lora_r")
+        < text.index("\nTraining:")
+        < text.index("  --adam_beta1")
+        < text.index("\nHub:")
+    )
 
 
 def stand_in_for_the_hub(folder):

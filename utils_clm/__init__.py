@@ -5,7 +5,7 @@ from .configs import choose_block_size, make_config
 from .corpus import find_corpora
 from .flags import ClmDataArguments, ClmModelArguments
 from .packing import tokenize_pieces
-from .scores import score, scored_tokens
+from .scores import save_scores, score, scored_tokens
 from .trainer import ClmTrainer
 
 __all__ = [
@@ -16,6 +16,7 @@ __all__ = [
     "find_corpora",
     "make_blocks",
     "make_config",
+    "save_scores",
     "score",
     "scored_tokens",
     "tokenize_pieces",

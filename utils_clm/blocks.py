@@ -2,24 +2,27 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import datasets
 import numpy as np
 import torch
+from transformers import PreTrainedTokenizerBase
 
 from utils_common import TrainingArguments, UserError
 from utils_common.batching.batches import chunks
 from utils_common.cache import Cache
 from utils_common.console import log
+from utils_common.data import user_columns
+from utils_common.data.rows import Rows
 
 from .corpus import PIECE_CHARACTERS, Corpus, Piece
 from .flags import ClmDataArguments
-from .packing import pack
+from .packing import added_columns, pack
 
 SHUFFLE_BLOCKS = 1000
 TOKENS, COUNT, FLAG = datasets.List(datasets.Value("int32")), datasets.Value("int64"), datasets.Value("bool")
-PIECES = datasets.Features(text=datasets.Value("string"), rows=COUNT, first=FLAG, last=FLAG)
+TEXT, NUMBERS = datasets.Value("string"), datasets.List(datasets.Value("float32"))
+PIECES = datasets.Features(text=TEXT, rows=COUNT, first=FLAG, last=FLAG, **{user_columns.PACKED: TEXT})
 BLOCKS = datasets.Features(input_ids=TOKENS, labels=TOKENS, bytes=COUNT, rows=COUNT)
 
 
@@ -27,12 +30,12 @@ def make_blocks(
     split: str,
     corpus: Corpus,
     tokenize: Callable[..., dict[str, list]],
-    tokenizer: Any,
+    tokenizer: PreTrainedTokenizerBase,
     size: int,
     data_args: ClmDataArguments,
     args: TrainingArguments,
     cache: Cache,
-) -> Any:
+) -> Rows:
     stride = size if split == "train" else data_args.eval_stride or size
     settings = {"tokenizer": tokenizer, "rows_are_documents": corpus.column is not None}
     if data_args.streaming:
@@ -40,22 +43,23 @@ def make_blocks(
         seed = (args.seed if args.data_seed is None else args.data_seed) if shuffles else None
         return BlockStream(corpus, tokenize, settings, size, stride, seed)
     tokens = cache.map(tokenize, cache.rows(_pieces, PIECES, corpus=corpus), **settings)
-    blocks = cache.rows(_blocks, BLOCKS, tokens=tokens, size=size, stride=stride)
+    added = dict.fromkeys(added_columns(tokens.column_names), NUMBERS)
+    blocks = cache.rows(_blocks, datasets.Features(BLOCKS | added), tokens=tokens, size=size, stride=stride)
     if not len(blocks) or len(blocks[0]["input_ids"]) < 2:
         raise UserError(f"The {split} part of {corpus.source.name} has fewer than two tokens.")
     log.info(f"{split}: {len(blocks):,} blocks of up to {size} tokens")
     return blocks
 
 
-def _pieces(notes: list[str], corpus: Corpus) -> Iterator[dict[str, Any]]:
-    return (piece._asdict() for piece in corpus.pieces())
+def _pieces(notes: list[str], corpus: Corpus) -> Iterator[dict]:
+    return (piece.as_row() for piece in corpus.pieces())
 
 
-def _blocks(notes: list[str], tokens: datasets.Dataset, size: int, stride: int) -> Iterator[dict[str, Any]]:
+def _blocks(notes: list[str], tokens: datasets.Dataset, size: int, stride: int) -> Iterator[dict]:
     return pack((row for batch in tokens.iter(batch_size=16) for row in _as_rows(batch)), size, stride)
 
 
-def _as_rows(batch: dict[str, list]) -> Iterator[dict[str, Any]]:
+def _as_rows(batch: dict[str, list]) -> Iterator[dict]:
     return (dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True))
 
 
@@ -63,7 +67,7 @@ def _as_rows(batch: dict[str, list]) -> Iterator[dict[str, Any]]:
 class BlockStream(torch.utils.data.IterableDataset):
     corpus: Corpus
     tokenize: Callable[..., dict[str, list]]
-    settings: dict[str, Any]
+    settings: dict
     size: int
     stride: int
     seed: int | None  # None keeps the blocks in order
@@ -72,7 +76,7 @@ class BlockStream(torch.utils.data.IterableDataset):
     def set_epoch(self, epoch: int) -> None:
         self.epoch = epoch
 
-    def __iter__(self) -> Iterator[dict[str, Any]]:
+    def __iter__(self) -> Iterator[dict]:
         batches = (self.tokenize(batch, **self.settings) for batch in _batches(self.corpus.pieces()))
         blocks = pack((row for batch in batches for row in _as_rows(batch)), self.size, self.stride)
         if self.seed is None:
@@ -95,4 +99,6 @@ def _batches(pieces: Iterable[Piece]) -> Iterator[dict[str, list]]:
 
 
 def _as_columns(pieces: list[Piece]) -> dict[str, list]:
-    return {name: [getattr(piece, name) for piece in pieces] for name in Piece._fields}
+    rows = [piece.as_row() for piece in pieces]
+    columns = {name: [row[name] for row in rows] for name in rows[0]}
+    return user_columns.unpack(columns, user_columns.names_in(piece.others for piece in pieces))

@@ -1,7 +1,5 @@
 """A language model's config, and the block size that it allows."""
 
-from typing import Any
-
 import transformers
 
 from utils_common import UserError, models
@@ -11,7 +9,9 @@ from .flags import ClmDataArguments, ClmModelArguments
 USUAL_BLOCK_SIZE = 1024
 
 
-def make_config(model_args: ClmModelArguments, tokenizer: Any) -> Any:
+def make_config(
+    model_args: ClmModelArguments, tokenizer: transformers.PreTrainedTokenizerBase
+) -> transformers.PreTrainedConfig:
     overrides = dict(
         item.partition("=")[::2] for item in (model_args.config_overrides or "").split(",") if item
     )
@@ -19,11 +19,11 @@ def make_config(model_args: ClmModelArguments, tokenizer: Any) -> Any:
         if model_args.model_name_or_path or model_args.config_name:
             config = models.load_config(model_args)
             if overrides:
-                config.update_from_string(model_args.config_overrides)
+                config.update_from_string(str(model_args.config_overrides))
             return config
-        config = transformers.AutoConfig.for_model(model_args.model_type)
+        config = transformers.AutoConfig.for_model(str(model_args.model_type))
         if overrides:
-            config.update_from_string(model_args.config_overrides)
+            config.update_from_string(str(model_args.config_overrides))
         # Build it anew from the overrides, so that what follows from them, such as head_dim, does too.
         special = {
             name: getattr(tokenizer, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")
@@ -31,14 +31,14 @@ def make_config(model_args: ClmModelArguments, tokenizer: Any) -> Any:
         settings = {"vocab_size": len(tokenizer), **special} | {
             name: getattr(config, name) for name in overrides
         }
-        return transformers.AutoConfig.for_model(model_args.model_type, **settings)
+        return transformers.AutoConfig.for_model(str(model_args.model_type), **settings)
     except UserError:
         raise
     except (ValueError, TypeError) as error:
         raise UserError(f"--model_type or --config_overrides: {str(error)[:200]}") from None
 
 
-def choose_block_size(data_args: ClmDataArguments, config: Any) -> int:
+def choose_block_size(data_args: ClmDataArguments, config: transformers.PreTrainedConfig) -> int:
     positions = getattr(config.get_text_config(), "max_position_embeddings", None)
     size = (
         min(USUAL_BLOCK_SIZE, positions or USUAL_BLOCK_SIZE)

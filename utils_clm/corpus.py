@@ -13,7 +13,7 @@ import datasets
 from utils_common import TrainingArguments, UserError
 from utils_common.cache import Cache
 from utils_common.console import log
-from utils_common.data import sources
+from utils_common.data import sources, user_columns
 from utils_common.data.cells import column_key
 from utils_common.data.sources import Source
 from utils_common.data.text_files import BadRows
@@ -31,6 +31,10 @@ class Piece(NamedTuple):
     rows: int  # how many rows start in it
     first: bool  # of its document
     last: bool
+    others: str = "{}"  # the row's other columns, packed
+
+    def as_row(self) -> dict[str, object]:
+        return dict(zip((*self._fields[:-1], user_columns.PACKED), self, strict=True))
 
 
 @dataclass(frozen=True)
@@ -51,12 +55,16 @@ class Corpus:
         if self.column is None:
             return self._text_pieces()
         documents = islice(self._documents(bad_rows or BadRows(self.skip_bad_rows)), self.start, self.stop)
-        return (piece for text in documents for piece in _cut([(text, 1)]))
+        return (piece._replace(others=others) for text, others in documents for piece in _cut([(text, 1)]))
 
-    def _documents(self, bad_rows: BadRows) -> Iterator[str]:
+    def _documents(self, bad_rows: BadRows) -> Iterator[tuple[str, str]]:
+        ours = {"text": self.column, "rows": None, "first": None, "last": None}
         for row in self.source.rows([str(self.column)], bad_rows):
             with bad_rows:
-                yield row.text(str(self.column), may_be_blank=True)
+                text = row.text(str(self.column), may_be_blank=True)
+                if len(text) > PIECE_CHARACTERS:  # or each of its pieces would carry the whole of it
+                    row.cells[str(self.column)] = None
+                yield text, user_columns.pack(row, ours)
 
     def _text_pieces(self) -> Iterator[Piece]:
         started = 0
@@ -111,7 +119,7 @@ def find_corpora(
         source = found["train" if holds_out else split]
         if source is None:
             raise UserError(f"This run needs {split} data. Give --{split}_file or --dataset_name.")
-        args.provenance["data"][split] = source.digest
+        args.provenance.data[split] = source.digest
         corpus = Corpus(
             source, _column(source, data_args), data_args.keep_linebreaks, data_args.skip_bad_rows
         )

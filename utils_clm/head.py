@@ -5,15 +5,15 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.nn.functional import cross_entropy, linear
-
-from utils_common.collate import IGNORE
+from transformers import PreTrainedModel
 
 CPU_POSITIONS, GPU_POSITIONS = 128, 2048  # in a slice; twice as many for training
 
 
 @contextmanager
-def replaced(head: torch.nn.Module, forward: Callable[[torch.Tensor], torch.Tensor]) -> Iterator[None]:
+def replaced(head: torch.nn.Module, forward: Callable[[Tensor], Tensor]) -> Iterator[None]:
     """Swap the head's work for one call. It still runs inside the model, where DDP and FSDP expect it."""
     head.forward = forward
     try:
@@ -22,25 +22,25 @@ def replaced(head: torch.nn.Module, forward: Callable[[torch.Tensor], torch.Tens
         del head.forward
 
 
-def _slices(hidden: torch.Tensor, times: int = 1) -> list[slice]:
+def _slices(hidden: Tensor, times: int = 1) -> list[slice]:
     size = times * (CPU_POSITIONS if hidden.device.type == "cpu" else GPU_POSITIONS)
     return [slice(start, start + size) for start in range(0, len(hidden), size)]
 
 
-def _logits(hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+def _logits(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if hidden.device.type != "cpu":
         return linear(hidden, weight, bias)
     logits = (weight @ hidden.T).T.contiguous()  # on a CPU, a tall product is far faster than a wide one
     return logits if bias is None else logits + bias
 
 
-def token_scores(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+def token_scores(logits: Tensor, targets: Tensor) -> Tensor:
     """For each position, its loss and the most likely token."""
     losses = cross_entropy(logits.float(), targets, reduction="none")
     return torch.stack([losses, logits.max(dim=-1).indices.float()], dim=-1)
 
 
-def scores_in_slices(head: Any, hidden: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+def scores_in_slices(head: torch.nn.Linear, hidden: Tensor, targets: Tensor) -> Tensor:
     flat, wanted = hidden.flatten(0, 1), targets.flatten()
     scores = flat.new_empty((len(flat), 2), dtype=torch.float32)
     for part in _slices(flat):
@@ -53,46 +53,56 @@ class SummedLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: torch.Tensor, weight: torch.Tensor, bias: Any, targets: torch.Tensor
-    ) -> Any:
-        inputs = (hidden, weight, bias)
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, shares: Tensor
+    ) -> Tensor:
+        """`shares` weighs each position, and is 0 where there is no target."""
         grads = [
-            torch.zeros_like(tensor, dtype=torch.float32) if needed else None
-            for tensor, needed in zip(inputs, ctx.needs_input_grad, strict=False)
+            torch.zeros_like(tensor, dtype=torch.float32) if needed and tensor is not None else None
+            for tensor, needed in zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
         ]
         total = hidden.new_zeros((), dtype=torch.float32)
         for part in _slices(hidden, times=2):
             logits = linear(hidden[part], weight, bias)
-            counted, gold = (targets[part] != IGNORE)[:, None], targets[part].clamp(min=0)[:, None]
+            share, gold = shares[part, None], targets[part].clamp(min=0)[:, None]
             log_shares = logits.log_softmax(dim=-1, dtype=torch.float32)
-            total -= (log_shares.gather(1, gold) * counted).sum()
+            total -= (log_shares.gather(1, gold) * share).sum()
             # The gradient of the loss by the logits is the softmax, less 1 at the target.
             slope = log_shares.exp_().scatter_add_(1, gold, -torch.ones_like(gold, dtype=torch.float32))
             slope = slope.to(logits.dtype)
             if grads[0] is not None:
-                grads[0][part] = (slope @ weight) * counted
+                grads[0][part] = (slope @ weight) * share
             if grads[1] is not None:
-                grads[1] += slope.T @ (hidden[part] * counted)
+                _add_product(grads[1], slope.T, hidden[part] * share)
             if grads[2] is not None:
-                grads[2] += (slope * counted).sum(dim=0)
+                grads[2] += (slope * share).sum(dim=0)
         ctx.save_for_backward(*grads)
         return total
 
     @staticmethod
-    def backward(ctx: Any, *outer: Any) -> Any:
-        return *(None if grad is None else grad * outer[0] for grad in ctx.saved_tensors), None
+    def backward(ctx: Any, *outer: Tensor) -> tuple[Tensor | None, ...]:
+        return *(None if grad is None else grad * outer[0] for grad in ctx.saved_tensors), None, None
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """Add `left @ right` to a float32 sum, with `left`'s precision."""
+    if left.dtype == torch.float32:
+        total.addmm_(left, right)
+        return
+    # Summed over a slice, float16 products would overflow before any loss scale could act.
+    peak = right.abs().amax().clamp(min=torch.finfo(torch.float32).tiny)
+    total.addcmul_(left @ (right / peak).to(left.dtype), peak)
 
 
 @torch.no_grad()
-def plain_head(model: Any) -> torch.nn.Linear | None:
-    """The model's head, if its output is the logits and the loss is their cross-entropy.
+def has_plain_head(model: PreTrainedModel) -> bool:
+    """Whether a linear head's output is the logits, and the loss is their cross-entropy.
 
     Some models scale or cap the logits, or add to the loss. Known logits, put in the place of the
     head's output, show whether this one does.
     """
     head = model.get_output_embeddings()
     if type(head) is not torch.nn.Linear or "forward" in vars(head):
-        return None
+        return False
     ids = torch.arange(4, device=head.weight.device).view(1, 4)
     known = (
         torch.linspace(-100, 100, 4 * head.out_features, device=ids.device)
@@ -109,4 +119,4 @@ def plain_head(model: Any) -> torch.nn.Linear | None:
     same_loss = torch.isclose(
         output.loss.float(), cross_entropy(known[0, :-1].float(), ids[0, 1:]), rtol=1e-6
     )
-    return head if same_logits and same_loss and getattr(output, "aux_loss", None) is None else None
+    return same_logits and bool(same_loss) and getattr(output, "aux_loss", None) is None

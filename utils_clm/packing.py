@@ -1,36 +1,54 @@
 """From pieces of text to one run of tokens, and from that to blocks or sliding windows."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import numpy as np
+from transformers import BatchEncoding
+from transformers import PreTrainedTokenizerBase as Tokenizer
 
 from utils_common import UserError
 from utils_common.collate import IGNORE
 
+OUR_COLUMNS = {"ids", "bytes", "rows", "input_ids", "attention_mask", "token_type_ids", "offset_mapping"}
 
-def tokenize_pieces(batch: dict[str, list], tokenizer: Any, rows_are_documents: bool) -> dict[str, list]:
-    """Each piece's token ids and how many bytes each token stands for, with a document's special tokens."""
+
+def tokenize_pieces(
+    batch: dict[str, list],
+    tokenizer: Tokenizer,
+    rows_are_documents: bool,
+    encoded: BatchEncoding | None = None,
+) -> dict[str, list]:
+    """Each piece's token ids, with its document's special tokens, and the bytes that each stands for.
+
+    `encoded` is the tokenizer's result for the texts, with offsets and no special tokens. A column
+    that you add to it, with a number for each piece, reaches the blocks with a number for each token.
+    """
+    if encoded is None:
+        encoded = tokenizer(
+            batch["text"], add_special_tokens=False, return_offsets_mapping=tokenizer.is_fast, verbose=False
+        )
     opening, closing = _special_tokens(tokenizer, rows_are_documents)
-    encoded = tokenizer(
-        batch["text"], add_special_tokens=False, return_offsets_mapping=tokenizer.is_fast, verbose=False
-    )
     columns: dict[str, list] = {"ids": [], "bytes": [], "rows": batch["rows"]}
-    for number, (text, first, last) in enumerate(
-        zip(batch["text"], batch["first"], batch["last"], strict=True)
-    ):
+    for number, text in enumerate(batch["text"]):
         ids = encoded["input_ids"][number]
-        before, after = opening * (first and bool(text)), closing * (last and bool(text))
-        if tokenizer.is_fast:
+        before = opening if text and batch["first"][number] else []
+        after = closing if text and batch["last"][number] else []
+        if "offset_mapping" in encoded:
             ends = np.array([end for _, end in encoded["offset_mapping"][number]], dtype=int)
-        else:  # no offsets, so share the text out evenly
+        else:  # a slow tokenizer has no offsets, so share the text out evenly
             ends = np.linspace(0, len(text), len(ids) + 1, dtype=int)[1:]
+        if ends.max(initial=0) > len(text):
+            raise UserError('tokenize encoded a longer text than batch["text"]. Make the change there.')
         columns["ids"].append(np.array(before + ids + after, dtype=np.int32))
         columns["bytes"].append(np.pad(_byte_counts(text, ends), (len(before), len(after))))
-    return columns
+    return columns | {name: [float(value) for value in encoded[name]] for name in added_columns(encoded)}
 
 
-def _special_tokens(tokenizer: Any, rows_are_documents: bool) -> tuple[list[int], list[int]]:
+def added_columns(names: Iterable[str]) -> list[str]:
+    return [name for name in names if name not in OUR_COLUMNS]
+
+
+def _special_tokens(tokenizer: Tokenizer, rows_are_documents: bool) -> tuple[list[int], list[int]]:
     """What the tokenizer puts before and after a text. A table's row always ends in end-of-text."""
     probe = tokenizer("a", return_special_tokens_mask=True)
     ids, special = probe["input_ids"], probe["special_tokens_mask"]
@@ -38,7 +56,7 @@ def _special_tokens(tokenizer: Any, rows_are_documents: bool) -> tuple[list[int]
     if rows_are_documents and tokenizer.eos_token_id not in closing:
         if tokenizer.eos_token_id is None and not closing:
             raise UserError("The tokenizer has no end-of-text token to put between documents.")
-        closing += [tokenizer.eos_token_id] * (tokenizer.eos_token_id is not None)
+        closing += [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
     return opening, closing
 
 
@@ -50,32 +68,39 @@ def _byte_counts(text: str, ends: np.ndarray) -> np.ndarray:
     return np.diff(byte_of_character[np.maximum.accumulate(ends)], prepend=0).astype(np.int32)
 
 
-def pack(pieces: Iterable[dict[str, Any]], size: int, stride: int) -> Iterator[dict[str, Any]]:
+def pack(pieces: Iterable[dict], size: int, stride: int) -> Iterator[dict]:
     """Windows of `size` tokens that move by `stride`, down to the last short one.
 
     `labels` leaves out the tokens that an earlier window has scored. Each window also says how
     many bytes it scores and how many of the user's rows it is the first to reach.
     """
-    ids = sizes = np.zeros(0, dtype=np.int32)
+    waiting: dict[str, np.ndarray] = {}  # a value for each token that is not behind us yet
     scored = rows = 0  # how many tokens at the front the last window covered
 
-    def window() -> dict[str, Any]:
-        labels = ids[:size].copy()
+    def window() -> dict:
+        front = {name: values[:size].copy() for name, values in waiting.items()}
+        ids, sizes = front.pop("ids"), front.pop("bytes")
+        labels = ids.copy()
         labels[:scored] = IGNORE
         # Nothing comes before a window's first token, so it is never scored.
         return {
-            "input_ids": ids[:size].copy(),
+            "input_ids": ids,
             "labels": labels,
-            "bytes": int(sizes[max(scored, 1) : size].sum()),
+            "bytes": int(sizes[max(scored, 1) :].sum()),
             "rows": rows,
+            **front,
         }
 
     for piece in pieces:
-        ids = np.concatenate([ids, np.asarray(piece["ids"], dtype=np.int32)])
-        sizes = np.concatenate([sizes, np.asarray(piece["bytes"], dtype=np.int32)])
+        new = {name: np.asarray(piece[name], dtype=np.int32) for name in ("ids", "bytes")}
+        new |= {
+            name: np.full(len(new["ids"]), piece[name], dtype=np.float32) for name in added_columns(piece)
+        }
+        waiting = {name: np.concatenate([waiting.get(name, part[:0]), part]) for name, part in new.items()}
         rows += piece["rows"]
-        while len(ids) > size:
+        while len(waiting["ids"]) > size:
             yield window()
-            ids, sizes, scored, rows = ids[stride:], sizes[stride:], size - stride, 0
-    if len(ids):
+            waiting = {name: values[stride:] for name, values in waiting.items()}
+            scored, rows = size - stride, 0
+    if len(waiting.get("ids", ())):
         yield window()

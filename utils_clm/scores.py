@@ -5,7 +5,7 @@ import sys
 
 import numpy as np
 
-from utils_common import UserError
+from utils_common import Trainer, UserError
 from utils_common.collate import IGNORE
 
 
@@ -15,13 +15,20 @@ def score(sums: dict[str, np.ndarray]) -> dict[str, float]:
         raise UserError("The validation text has fewer than two tokens.")
     loss = nats / tokens
     return {
-        "loss": loss,
+        # These sums are finer than the batches' means, which stand only for a loss of the user's own.
+        **({"loss": loss} if sums["is_the_loss"].all() else {}),
         "perplexity": math.inf if loss > math.log(sys.float_info.max) else math.exp(loss),
         "bits_per_byte": nats / math.log(2) / max(int(sums["bytes"].sum()), 1),
         "accuracy": int(sums["correct"].sum()) / tokens,
         "tokens": tokens,
         "samples": int(sums["rows"].sum()),
     }
+
+
+def save_scores(trainer: Trainer, metrics: dict[str, float]) -> None:
+    """The results file also has the perplexity under its bare name, where the stock script puts it."""
+    bare = {"perplexity": metrics["eval_perplexity"]} if "eval_perplexity" in metrics else {}
+    trainer.save_metrics("eval", metrics | bare)
 
 
 def scored_tokens(sums: dict[str, np.ndarray], targets: np.ndarray) -> tuple[list[int], list[int]]:

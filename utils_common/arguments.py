@@ -2,11 +2,13 @@
 
 import os
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
+from . import private
 from .console import log
 from .distributed import ranks
 from .errors import UserError
@@ -25,9 +27,18 @@ REFUSED = {
 }
 
 
-def flag(default: Any, help: str, **options: Any) -> Any:
+def flag(default: object, help: str, **options: object) -> Any:
     """Declare a command-line flag as a dataclass field."""
     return field(default=default, metadata={"help": help, **options})
+
+
+@dataclass
+class Provenance:
+    """Where a run came from, for its record. `parse_flags` and the readers fill it in."""
+
+    settings: dict[str, object] = field(default_factory=dict)  # every flag, but no token
+    task: dict[str, object] = field(default_factory=dict)  # the script's flags that decide the model
+    data: dict[str, str] = field(default_factory=dict)  # each split's digest
 
 
 @dataclass(repr=False)
@@ -49,18 +60,24 @@ class TrainingArguments(transformers.TrainingArguments):
         super().__post_init__()
         if self.n_gpu > 1:  # that would mean DataParallel
             log.warning(f"Using one of {self.n_gpu} GPUs. Launch with torchrun to use them all.")
-            self._n_gpu = 1
+            private.use_one_gpu(self)
         self._refuse_unsafe_combinations()
-        # For the run record. `parse_flags` and `find_sources` fill it in.
-        self.provenance: dict[str, dict[str, Any]] = {"settings": {}, "task": {}, "data": {}}
+        self.provenance = Provenance()
+
+    @property
+    def output_path(self) -> Path:
+        return Path(str(self.output_dir))
 
     @property
     def global_batch_size(self) -> int:
         return self.per_device_train_batch_size * self.gradient_accumulation_steps * ranks.world_size()
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         # These arguments are pickled into training_args.bin, which people share with the model.
-        return self.__dict__ | {"hub_token": None}
+        return self.__dict__ | {"hub_token": None, "provenance": vars(self.provenance)}
+
+    def __setstate__(self, state: dict) -> None:
+        self.__dict__ |= state | {"provenance": Provenance(**state["provenance"])}
 
     def _set_safe_defaults(self) -> None:
         self.eval_batches_grow = self.per_device_eval_batch_size is None
@@ -110,9 +127,10 @@ class TrainingArguments(transformers.TrainingArguments):
         if self.fsdp and ranks.world_size() == 1:
             raise UserError("--fsdp shards a model over several processes. Launch with torchrun, or drop it.")
         from_launcher = os.getenv("FSDP_VERSION", "1") if os.getenv("ACCELERATE_USE_FSDP") == "true" else 2
-        if int(self.fsdp_config.get("version", 2) if self.fsdp else from_launcher) != 2:
+        asked = self.fsdp_config.get("version", 2) if isinstance(self.fsdp_config, dict) else 2
+        if int(asked if self.fsdp else from_launcher) != 2:
             raise UserError("FSDP version 1 is not supported. Set the version to 2 in the FSDP config.")
-        if self.accelerator_config.split_batches:
+        if getattr(self.accelerator_config, "split_batches", False):
             raise UserError(
                 "split_batches is not supported: give --per_device_train_batch_size for one rank."
             )

@@ -8,7 +8,6 @@ import sysconfig
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import datasets
 import pyarrow as pa
@@ -17,9 +16,10 @@ import transformers
 from datasets.fingerprint import Hasher
 from datasets.table import MemoryMappedTable, concat_tables
 
+from . import private
 from .batching import batches
 from .console import log
-from .data import rows
+from .data import rows, user_columns
 from .data.sources import Source
 from .distributed import ranks
 from .flags import DataArguments, ModelArguments
@@ -38,7 +38,9 @@ class Cache:
         self.overwrite = data_args.overwrite_cache
         self.workers = data_args.preprocessing_num_workers or 1
 
-    def rows(self, read: Callable[..., Iterable[dict]], features: datasets.Features, **settings: Any) -> Any:
+    def rows(
+        self, read: Callable[..., Iterable[dict]], features: datasets.Features, **settings: object
+    ) -> datasets.Dataset:
         """The table that `read(notes, **settings)` yields. Lines added to `notes` are logged on each use."""
 
         def build(folder: Path, notes: list[str]) -> None:
@@ -52,13 +54,14 @@ class Cache:
 
         return self._entry(build, read, settings)
 
-    def map(self, function: Callable[..., dict], table: datasets.Dataset, **settings: Any) -> Any:
+    def map(self, function: Callable, table: datasets.Dataset, **settings: object) -> datasets.Dataset:
         """The table of what `function(batch, **settings)` returns for the batches of `table`."""
 
         def build(folder: Path, notes: list[str]) -> None:
+            packed = table[user_columns.PACKED] if user_columns.PACKED in table.column_names else ()
+            names = user_columns.names_in(packed)
             table.map(
-                function,
-                fn_kwargs=settings,
+                lambda batch: function(user_columns.unpack(batch, names), **settings),
                 batched=True,
                 batch_size=ROWS_A_BATCH,
                 remove_columns=table.column_names,
@@ -71,7 +74,7 @@ class Cache:
         return self._entry(build, function, [table, settings])
 
     def _entry(
-        self, build: Callable[[Path, list[str]], None], function: Callable, inputs: Any
+        self, build: Callable[[Path, list[str]], None], function: Callable, inputs: object
     ) -> datasets.Dataset:
         closure = [cell.cell_contents for cell in getattr(function, "__closure__", None) or ()]
         versions = [transformers.__version__, tokenizers.__version__]
@@ -116,11 +119,13 @@ def _code(function: Callable) -> list[str]:
     return [function.__qualname__, *sorted({rows.file_digest(path) for path in paths if path.is_file()})]
 
 
-def _describe(value: Any) -> Any:
+def _describe(value: object) -> object:
     if isinstance(value, Source):
         return [value.name, value.digest, value.layout]
+    if inspect.isfunction(value):
+        return [_code(value), [cell.cell_contents for cell in value.__closure__ or ()]]
     if isinstance(value, datasets.Dataset):
-        return value._fingerprint
+        return private.fingerprint(value)
     if hasattr(value, "backend_tokenizer"):
         # Each call leaves its truncation and padding behind, so a used tokenizer would look new.
         backend = json.loads(value.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}

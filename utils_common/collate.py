@@ -1,13 +1,18 @@
-"""From rows to padded tensors."""
+"""From rows to padded tensors on the device."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.functional import pad
+
+from .arguments import TrainingArguments
 
 IGNORE = -100  # the label that losses skip
+
+Inputs = dict[str, torch.Tensor]  # one batch
 
 
 def _filler(column: str, pad_token_id: int) -> int:
@@ -16,36 +21,70 @@ def _filler(column: str, pad_token_id: int) -> int:
 
 @dataclass
 class PadCollator:
-    """Pads every per-token column to the batch's longest row, or to `length`."""
+    """Pads the columns that have a value for each token, to the batch's longest row or to `length`."""
 
     pad_token_id: int
     length: int | None = None
     side: str = "right"
 
-    def __call__(self, rows: list[Mapping[str, Any]]) -> dict[str, torch.Tensor]:
-        width = self.length or max(len(row["input_ids"]) for row in rows)
-        if "attention_mask" not in rows[0]:
-            rows = [{**row, "attention_mask": np.ones(len(row["input_ids"]), dtype=int)} for row in rows]
-        batch = {}
-        for column in rows[0]:
-            values = [row[column] for row in rows]
-            if np.isscalar(values[0]):
-                batch[column] = torch.tensor(values)
-                continue
-            padded = np.full((len(rows), width), _filler(column, self.pad_token_id), dtype=np.int64)
-            for line, value in zip(padded, values, strict=True):
-                start = 0 if self.side == "right" else width - len(value)
-                line[start : start + len(value)] = value
-            batch[column] = torch.from_numpy(padded)
-        return batch
+    def __call__(self, rows: Sequence[Mapping]) -> dict:
+        lengths = [len(row["input_ids"]) for row in rows]
+        columns = {name: [row[name] for row in rows] for name in rows[0]}
+        columns.setdefault("attention_mask", [np.ones(length, dtype=int) for length in lengths])
+        return {name: self._stack(name, values, lengths) for name, values in columns.items()}
+
+    def _stack(self, column: str, values: list, lengths: list[int]) -> torch.Tensor | list:
+        if any(value is None or isinstance(value, str) for value in values):
+            return values
+        tensors = [torch.as_tensor(value) for value in values]
+        # An empty list has no type of its own, and whole numbers widen to what losses and embeddings take.
+        kinds = [tensor.dtype for tensor in tensors if tensor.numel()] or [torch.int64]
+        dtype = functools.reduce(torch.promote_types, kinds)
+        if dtype != torch.bool:
+            dtype = torch.promote_types(dtype, torch.int64)
+        if tensors[0].ndim == 0:
+            return torch.stack([tensor.to(dtype) for tensor in tensors])
+
+        sizes = [len(tensor) for tensor in tensors]
+        per_token = sizes == lengths
+        width = (self.length if per_token else None) or max(sizes)
+        shape = (len(tensors), width, *tensors[0].shape[1:])
+        stacked = torch.full(shape, _filler(column, self.pad_token_id), dtype=dtype)
+        for line, tensor in zip(stacked, tensors, strict=True):
+            start = width - len(tensor) if per_token and self.side == "left" else 0
+            line[start : start + len(tensor)] = tensor
+        return stacked
 
 
-def widen(batch: dict[str, Any], width: int, pad_token_id: int) -> dict[str, Any]:
+def widen(batch: Inputs, width: int, pad_token_id: int) -> Inputs:
     """Pad a collated batch further, on the right."""
     shape = batch["input_ids"].shape
+
+    def per_token(column: str, value: object) -> bool:
+        if not isinstance(value, torch.Tensor) or value.shape != shape:
+            return False
+        return column != "labels" or not value.is_floating_point()  # those are for classes, however many
+
     return {
-        column: torch.nn.functional.pad(value, (0, width - shape[1]), value=_filler(column, pad_token_id))
-        if torch.is_tensor(value) and value.shape == shape and not value.is_floating_point()
+        column: pad(value, (0, width - shape[1]), value=_filler(column, pad_token_id))
+        if per_token(column, value)
         else value
         for column, value in batch.items()
+    }
+
+
+def count_tokens(inputs: Inputs, padding: bool = False) -> int:
+    if "attention_mask" in inputs and not padding:
+        return int(inputs["attention_mask"].sum())
+    return inputs["input_ids"].numel() if "input_ids" in inputs else 0
+
+
+def to_device(inputs: Inputs, args: TrainingArguments) -> Inputs:
+    """Each pass through the model starts here."""
+    on_gpu = args.device.type == "cuda"
+    if on_gpu and args.torch_compile:
+        torch.compiler.cudagraph_mark_step_begin()
+    return {
+        name: value.to(args.device, non_blocking=on_gpu) if torch.is_tensor(value) else value
+        for name, value in inputs.items()
     }

@@ -6,14 +6,15 @@ import resource
 import sys
 import time
 import warnings
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import datasets
 import huggingface_hub
 import torch
 import transformers
 from tqdm.auto import tqdm
+from transformers import TrainerControl, TrainerState
+from transformers import TrainingArguments as Arguments
 
 from .distributed import ranks
 
@@ -33,7 +34,7 @@ log.setLevel(logging.INFO)
 log.propagate = False
 
 
-def quieten_libraries(args: Any) -> None:
+def quieten_libraries(args: Arguments) -> None:
     if args.log_level != "passive":
         log.setLevel(args.log_level.upper())
     transformers.logging.set_verbosity(args.get_process_log_level())
@@ -46,22 +47,26 @@ def quieten_libraries(args: Any) -> None:
         warnings.simplefilter("ignore")
 
 
-def shows_bars(args: Any) -> bool:
+def shows_bars(args: Arguments) -> bool:
     return ranks.rank() == 0 and sys.stderr.isatty() and not args.disable_tqdm
 
 
-def show(value: Any) -> str:
+def show(value: object) -> str:
     if isinstance(value, float):
         return f"{value:.6g}"
     return f"{value:,}" if type(value) is int else str(value)
 
 
-def log_table(title: str, table: Mapping[str, Any]) -> None:
+def first_few(names: Sequence[str], count: int = 12) -> str:
+    return ", ".join([*names[:count], "..."] if len(names) > count else names)
+
+
+def log_table(title: str, table: Mapping[str, object]) -> None:
     width = max(map(len, table), default=0)
     log.info("\n".join([title, *(f"  {name:<{width}}  {show(value)}" for name, value in table.items())]))
 
 
-def describe_devices(args: Any) -> str:
+def describe_devices(args: Arguments) -> str:
     if args.device.type != "cuda":
         device = f"{args.device.type} ({torch.get_num_threads()} threads)"
     else:
@@ -82,7 +87,7 @@ def peak_memory_mb(device: torch.device) -> float:
 class Progress:
     """One bar for a phase of the whole job or, in a log file, a line now and then."""
 
-    def __init__(self, args: Any, phase: str, unit: str, total: int | None, done: int = 0) -> None:
+    def __init__(self, args: Arguments, phase: str, unit: str, total: int | None, done: int = 0) -> None:
         self.phase, self.unit, self.total, self.done = phase, unit, total, done
         self.last_line = time.monotonic()
         self.bar = None
@@ -106,19 +111,30 @@ class Progress:
 class ConsoleCallback(transformers.TrainerCallback):
     progress: Progress | None = None
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_train_begin(
+        self, args: Arguments, state: TrainerState, control: TrainerControl, **_: object
+    ) -> None:
         self.progress = Progress(args, "Training", "steps", state.max_steps, state.global_step)
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_step_end(self, args: Arguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         assert self.progress is not None
         self.progress.advance(1)
 
-    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
-        if self.progress is not None and "train_runtime" not in logs:
+    def on_log(
+        self,
+        args: Arguments,
+        state: TrainerState,
+        control: TrainerControl,
+        **given: dict[str, float],
+    ) -> None:
+        logs = given["logs"]
+        if self.progress is not None and "train_loss" not in logs:
             shown = [key for key in logs if not key.endswith(("_runtime", "_per_second", "_samples"))]
             log.info(f"step {state.global_step}: " + ", ".join(f"{key} {show(logs[key])}" for key in shown))
 
-    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_train_end(
+        self, args: Arguments, state: TrainerState, control: TrainerControl, **_: object
+    ) -> None:
         assert self.progress is not None
         self.progress.close()
         self.progress = None

@@ -1,7 +1,5 @@
 """--dry_run: a minute's proof that a long run will start, evaluate and save."""
 
-from typing import Any
-
 from .console import log, log_table, peak_memory_mb
 from .data import rows
 from .distributed import ranks
@@ -10,7 +8,7 @@ from .training.trainer import Trainer
 SHOWN_CHARACTERS = 600
 
 
-def dry_run(trainer: Trainer, features: dict[str, Any]) -> None:
+def dry_run(trainer: Trainer, features: dict[str, rows.Rows]) -> None:
     """The Trainer has already moved the output to a scratch folder, and cut training to one step."""
     args = trainer.args
     first_split = next(iter(features))
@@ -24,12 +22,14 @@ def dry_run(trainer: Trainer, features: dict[str, Any]) -> None:
             {"tokens": len(row["input_ids"]), "text": repr(text), **targets},
         )
 
-    report: dict[str, Any] = {}
+    report: dict[str, object] = {}
     if args.do_train:
         report["loss of one step"] = trainer.train().training_loss
-    scored = next((split for split in features if split != "train"), first_split)
-    batch = rows.head(features[scored], args.per_device_eval_batch_size)
-    report[f"loss of one {scored} batch"] = trainer.predict(batch).metrics.get("test_loss", "no labels")
+    if scored := next((split for split in features if split != "train"), None):
+        batch = rows.head(features[scored], args.per_device_eval_batch_size)
+        report[f"loss of one {scored} batch"] = (trainer.predict(batch).metrics or {}).get(
+            "test_loss", "no labels"
+        )
     trainer.save_model()
     report["peak memory of a rank"] = f"{max(ranks.gather(peak_memory_mb(args.device))):,.0f} MB"
     log_table("Dry run", report)

@@ -5,6 +5,14 @@ from dataclasses import dataclass, field
 from .arguments import flag
 from .errors import UserError
 
+COUNTS = (
+    "max_train_samples",
+    "max_eval_samples",
+    "max_predict_samples",
+    "max_seq_length",
+    "max_answer_length",
+)
+
 
 @dataclass
 class ModelArguments:
@@ -43,8 +51,8 @@ class DataArguments:
     preprocessing_num_workers: int | None = flag(None, "How many processes tokenise.")
 
     def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            if name.startswith("max_") and value is not None and value < 1:
+        for name in COUNTS:
+            if (value := getattr(self, name, None)) is not None and value < 1:
                 raise UserError(f"--{name} must be at least 1.")
 
 

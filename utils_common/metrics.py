@@ -1,5 +1,6 @@
 """--metric: further scores from `evaluate` modules."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from .errors import UserError
@@ -20,7 +21,9 @@ class ExtraMetrics:
             except (OSError, ImportError) as error:
                 raise UserError(f"--metric: cannot load {name}: {error}") from None
 
-    def add_to(self, scores: dict[str, Any], predictions: Any, references: Any) -> dict[str, Any]:
+    def add_to(
+        self, scores: dict[str, float], predictions: Sequence, references: Sequence
+    ) -> dict[str, float]:
         """A score whose name is taken gets its module's name in front."""
         scores = dict(scores)
         for module in self.modules:
@@ -30,7 +33,7 @@ class ExtraMetrics:
         return scores
 
 
-def _refuse_truncation(module: Any, references: Any) -> None:
+def _refuse_truncation(module: Any, references: Sequence) -> None:
     options = module.features if isinstance(module.features, list) else [module.features]
     takes_integers = all("int" in str(getattr(option["references"], "dtype", "")) for option in options)
     if takes_integers and isinstance(references[0], float):

@@ -6,10 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import transformers
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedTokenizerBase as Tokenizer
 from transformers.utils import find_adapter_config_file
 
 from .arguments import TrainingArguments
-from .console import log
+from .console import first_few, log
 from .errors import UserError
 from .flags import ModelArguments
 from .storage import files
@@ -34,7 +36,7 @@ def _loading(name: str | None) -> Iterator[None]:
         raise UserError(f"Cannot load {name}: {error}") from None
 
 
-def _hub_options(model_args: ModelArguments, name: str | None) -> dict[str, Any]:
+def _hub_options(model_args: ModelArguments, name: str | None) -> dict:
     """--model_revision belongs to the model's own repository, and to no other."""
     revision = model_args.model_revision if name == model_args.model_name_or_path else "main"
     return {"cache_dir": model_args.cache_dir, "token": model_args.token, "revision": revision}
@@ -47,13 +49,13 @@ def _adapter_base(model_args: ModelArguments) -> str | None:
     return files.read_json(Path(path))["base_model_name_or_path"] if path else None
 
 
-def _load(auto_class: Any, name: str | None, model_args: ModelArguments, **options: Any) -> Any:
+def _load(auto_class: Any, name: str | None, model_args: ModelArguments, **options: object) -> Any:
     with _loading(name):
         options |= _hub_options(model_args, name)
         return auto_class.from_pretrained(name, trust_remote_code=model_args.trust_remote_code, **options)
 
 
-def load_config(model_args: ModelArguments) -> Any:
+def load_config(model_args: ModelArguments) -> PreTrainedConfig:
     name = model_args.config_name or model_args.model_name_or_path
     with _loading(name):
         base = None if model_args.config_name else _adapter_base(model_args)
@@ -63,7 +65,7 @@ def load_config(model_args: ModelArguments) -> Any:
     return _load(transformers.AutoConfig, name, model_args)
 
 
-def load_tokenizer(model_args: ModelArguments) -> Any:
+def load_tokenizer(model_args: ModelArguments) -> Tokenizer:
     name = model_args.tokenizer_name or model_args.model_name_or_path
     tokenizer = _load(transformers.AutoTokenizer, name, model_args, use_fast=model_args.use_fast_tokenizer)
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # what a folder with no vocabulary loads as
@@ -71,17 +73,15 @@ def load_tokenizer(model_args: ModelArguments) -> Any:
     return tokenizer
 
 
-def padding_id(config: Any, tokenizer: Any) -> int:
+def padding_id(config: PreTrainedConfig, tokenizer: Tokenizer) -> int:
     """The id to pad with. A decoder with no padding token pads with its end-of-text token."""
-    if tokenizer.pad_token_id is None:
-        if tokenizer.eos_token is None:
-            raise UserError("The tokenizer has no padding token and no end-of-text token to pad with.")
-        tokenizer.pad_token = tokenizer.eos_token
-    config.pad_token_id = tokenizer.pad_token_id
-    return tokenizer.pad_token_id
+    for option in (tokenizer.pad_token_id, tokenizer.eos_token_id, getattr(config, "pad_token_id", None)):
+        if option is not None:
+            return option
+    raise UserError("The tokenizer has no padding token and no end-of-text token to pad with.")
 
 
-def sequence_length(asked: int, config: Any, tokenizer: Any) -> int:
+def sequence_length(asked: int, config: PreTrainedConfig, tokenizer: Tokenizer) -> int:
     positions = getattr(config, "max_position_embeddings", None) or -1
     limit = min(tokenizer.model_max_length, positions if positions > 0 else asked)
     if asked > limit:
@@ -90,8 +90,12 @@ def sequence_length(asked: int, config: Any, tokenizer: Any) -> int:
 
 
 def load_model(
-    auto_class: Any, config: Any, model_args: ModelArguments, args: TrainingArguments, **options: Any
-) -> Any:
+    auto_class: Any,
+    config: PreTrainedConfig,
+    model_args: ModelArguments,
+    args: TrainingArguments,
+    **options: object,
+) -> PreTrainedModel:
     """Load the weights, in float32 unless `options` has a dtype. With no model name, make new ones."""
     transformers.set_seed(args.seed)  # a new head must be the same on every rank
     options = {"dtype": "float32", **options}
@@ -114,23 +118,29 @@ def load_model(
         transformers.logging.set_verbosity(verbosity)
     resized = [key for key, *_ in report["mismatched_keys"]]
     if resized and not base and not getattr(model_args, "ignore_mismatched_sizes", False):
-        hint = " Add --ignore_mismatched_sizes to start it anew." * hasattr(
-            model_args, "ignore_mismatched_sizes"
+        hint = (
+            " Add --ignore_mismatched_sizes to start it anew."
+            if hasattr(model_args, "ignore_mismatched_sizes")
+            else ""
         )
         raise UserError(f"{name}: the saved {resized[0]} has another size than this run needs.{hint}")
     new_weights = sorted([*report["missing_keys"], *resized])
     if new_weights and not base:
         line = (
-            f"{len(new_weights)} tensors are not in {name} and start at random: {', '.join(new_weights[:4])}"
+            f"{len(new_weights)} tensors are not in {name} and start at random: {first_few(new_weights, 4)}"
         )
-        (log.info if args.do_train else log.warning)(line + ", ..." * (len(new_weights) > 4))
+        (log.info if args.do_train else log.warning)(line)
     if base or model_args.use_peft:
         return _with_adapter(model, model_args, args, new_weights, is_saved=bool(base))
     return model
 
 
 def _with_adapter(
-    model: Any, model_args: ModelArguments, args: TrainingArguments, new_weights: list[str], is_saved: bool
+    model: PreTrainedModel,
+    model_args: ModelArguments,
+    args: TrainingArguments,
+    new_weights: list[str],
+    is_saved: bool,
 ) -> Any:
     try:
         import peft

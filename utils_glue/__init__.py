@@ -1,9 +1,10 @@
 """Text classification and regression: GLUE's tasks, columns, labels, scores and prediction files."""
 
 from .examples import read_examples
+from .features import make_features
 from .flags import GlueDataArguments, GlueModelArguments
 from .labels import Labels, choose_labels
-from .reports import report_evaluation, write_predictions
+from .reports import evaluate, predict, report_evaluation, write_predictions
 from .scores import decide, score
 
 __all__ = [
@@ -12,6 +13,9 @@ __all__ = [
     "Labels",
     "choose_labels",
     "decide",
+    "evaluate",
+    "make_features",
+    "predict",
     "read_examples",
     "report_evaluation",
     "score",

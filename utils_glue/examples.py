@@ -4,14 +4,13 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import datasets
 
 from utils_common import TrainingArguments, UserError
 from utils_common.cache import Cache
 from utils_common.console import log
-from utils_common.data import sources
+from utils_common.data import sources, user_columns
 from utils_common.data.cells import as_name, as_number, is_blank
 from utils_common.data.csv_files import Layout
 from utils_common.data.sources import Source
@@ -22,14 +21,15 @@ from .columns import Columns, known_names, pick_columns
 from .flags import GlueDataArguments
 from .tasks import COLA_COLUMNS
 
+PLACE = "place in the file"  # for messages
 FEATURES = datasets.Features(
-    dict.fromkeys(("id", "text", "text_pair", "label", "place"), datasets.Value("string"))
+    dict.fromkeys(("id", "text", "text_pair", "label", PLACE, user_columns.PACKED), datasets.Value("string"))
 )
 
 
 @dataclass
 class Examples:
-    tables: dict[str, Any]  # train, validation, test and, for MNLI, validation_mm and test_mm
+    tables: dict[str, datasets.Dataset]  # train, validation, test and, for MNLI, validation_mm and test_mm
     class_names: list[str] | None  # what class ids stand for, where the task or the data set says
 
 
@@ -63,6 +63,8 @@ def _read(
     notes: list[str], source: Source, columns: Columns, known: list[str], is_test: bool, skip: bool
 ) -> Iterator[dict[str, str | None]]:
     bad_rows, total = BadRows(skip), 0.0
+    pair = columns.texts[1] if len(columns.texts) == 2 else None
+    ours = {"id": columns.id, "text": columns.texts[0], "text_pair": pair, "label": columns.label}
     for number, row in enumerate(source.rows(known, bad_rows)):
         with bad_rows:
             # Real pairs, as in QQP, have an empty half now and then. A test row always gets a prediction.
@@ -80,7 +82,8 @@ def _read(
                 "text": texts[0].strip(),
                 "text_pair": texts[1].strip() if len(texts) == 2 else None,
                 "label": None if unlabelled else as_name(row.text(str(columns.label))),
-                "place": row.place,
+                PLACE: row.place,
+                user_columns.PACKED: user_columns.pack(row, ours),
             }
     notes += bad_rows.summary()
 
@@ -104,7 +107,7 @@ def _find_sources(
     found = sources.find_sources(data_args, args, dataset)
     for split in missing:
         if other := dataset.get(f"{split}_mismatched"):
-            found[f"{split}_mm"], args.provenance["data"][f"{split}_mm"] = other, other.digest
+            found[f"{split}_mm"], args.provenance.data[f"{split}_mm"] = other, other.digest
     return found
 
 

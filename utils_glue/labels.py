@@ -4,16 +4,18 @@ import re
 import unicodedata
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+
+from datasets import Dataset
+from transformers import PreTrainedConfig
 
 from utils_common import UserError
-from utils_common.console import log
+from utils_common.console import first_few, log
 from utils_common.data.cells import as_number
 from utils_common.data.sources import first_rows
 from utils_common.data.text_files import BadRow, BadRows
 from utils_common.flags import split_commas
 
-from .examples import Examples
+from .examples import PLACE, Examples
 from .flags import GlueDataArguments, GlueModelArguments
 
 MISSING = {"na", "n/a", "nan", "null", "none", "-", "?"}
@@ -41,7 +43,7 @@ class Labels:
         """The class id or the score that a label stands for, if any."""
         return as_number(label) if self.names is None else self._ids.get(_key(label))
 
-    def configure(self, config: Any) -> None:
+    def configure(self, config: PreTrainedConfig) -> None:
         names = self.names or ("score",)
         config.id2label = dict(enumerate(names))
         config.label2id = {name: number for number, name in enumerate(names)}
@@ -49,11 +51,11 @@ class Labels:
 
 
 def choose_labels(
-    examples: Examples, config: Any, data_args: GlueDataArguments, model_args: GlueModelArguments
-) -> tuple[Labels, dict[str, Any]]:
+    examples: Examples, config: PreTrainedConfig, data_args: GlueDataArguments, model_args: GlueModelArguments
+) -> tuple[Labels, dict[str, Dataset]]:
     """The labels, and each split's rows, checked against them and cut to --max_*_samples."""
     has_head = any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
-    head = [str(config.id2label[number]) for number in range(config.num_labels)] if has_head else []
+    head = [str(name) for _, name in sorted((config.id2label or {}).items())] if has_head else []
     if model_args.ignore_mismatched_sizes and "train" in examples.tables and not _fits(examples, head):
         head = []
     task = data_args.task
@@ -62,17 +64,19 @@ def choose_labels(
     else:
         labels = _classes(examples, head, data_args)
         names = labels.names or ()
-        log.info(f"{len(names)} labels: {', '.join(names[:12])}{', ...' * (len(names) > 12)}")
+        log.info(f"{len(names)} labels: {first_few(names)}")
     if head and len(head) != len(labels.names or "1") and not model_args.ignore_mismatched_sizes:
         raise UserError(
             f"The model has {len(head)} outputs ({', '.join(head[:12])}), and this data needs "
             f"{len(labels.names or '1')}. To train a new head, add --ignore_mismatched_sizes."
         )
     checked = {split: _check(table, split, labels, data_args) for split, table in examples.tables.items()}
-    return labels, {split: first_rows(table, split, data_args) for split, table in checked.items()}
+    return labels, {
+        split: first_rows(table, split, data_args).remove_columns(PLACE) for split, table in checked.items()
+    }
 
 
-def _main_table(examples: Examples) -> Any:
+def _main_table(examples: Examples) -> Dataset:
     return examples.tables.get("train", examples.tables.get("validation"))
 
 
@@ -149,11 +153,11 @@ def _refuse_slips(examples: Examples, seen: list[str]) -> None:
             )
 
 
-def _place_of(table: Any, label: str) -> str:
-    return table["place"][table["label"][:].index(label)]
+def _place_of(table: Dataset, label: str) -> str:
+    return table[PLACE][table["label"][:].index(label)]
 
 
-def _check(table: Any, split: str, labels: Labels, data_args: GlueDataArguments) -> Any:
+def _check(table: Dataset, split: str, labels: Labels, data_args: GlueDataArguments) -> Dataset:
     found = table.unique("label")
     if split.startswith("test") and (None in found or all(as_number(label) == UNLABELLED for label in found)):
         if len(found) > 1:
@@ -165,7 +169,7 @@ def _check(table: Any, split: str, labels: Labels, data_args: GlueDataArguments)
     if not unknown:
         return table
     bad_rows, good = BadRows(data_args.skip_bad_rows), []
-    for number, (label, place) in enumerate(zip(table["label"][:], table["place"][:], strict=True)):
+    for number, (label, place) in enumerate(zip(table["label"][:], table[PLACE][:], strict=True)):
         if label not in unknown:
             good.append(number)
         elif labels.names is None:
@@ -185,7 +189,7 @@ def _check(table: Any, split: str, labels: Labels, data_args: GlueDataArguments)
     return table.select(good, keep_in_memory=True)
 
 
-def _refuse_ambiguous_commas(table: Any, found: list[str]) -> None:
+def _refuse_ambiguous_commas(table: Dataset, found: list[str]) -> None:
     """1,250 is a little over 1 only if some other score shows the comma to be a decimal one."""
     with_commas = [label for label in found if "," in label and as_number(label) is not None]
     if with_commas and all(re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", label) for label in with_commas):

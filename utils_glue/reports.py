@@ -3,11 +3,12 @@
 import csv
 import io
 import json
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
+from datasets import Dataset
 from scipy.special import softmax
+from transformers.trainer_utils import PredictionOutput
 
 from utils_common import Trainer
 
@@ -23,7 +24,39 @@ def _suffix(split: str) -> str:
     return "_mm" if split.endswith("_mm") else ""
 
 
-def report_evaluation(trainer: Trainer, split: str, table: Any, output: Any, labels: Labels) -> None:
+def evaluate(
+    trainer: Trainer, tables: dict[str, Dataset], features: dict[str, Dataset], labels: Labels
+) -> None:
+    """Score the validation data, and write the scores and each row's prediction."""
+    for split, output in _predict_and_save(trainer, features, "validation", "eval"):
+        report_evaluation(trainer, split, tables[split], output, labels)
+
+
+def predict(
+    trainer: Trainer, features: dict[str, Dataset], labels: Labels, data_args: GlueDataArguments
+) -> None:
+    """Write the predictions for the test data, and its scores if it has labels."""
+    for split, output in _predict_and_save(trainer, features, "test", "predict"):
+        write_predictions(trainer, split, output, labels, data_args)
+
+
+def _predict_and_save(
+    trainer: Trainer, features: dict[str, Dataset], name: str, phase: str
+) -> Iterator[tuple[str, PredictionOutput]]:
+    metrics: dict[str, float] = {}
+    for split in (name, f"{name}_mm"):  # MNLI also has a mismatched set of each kind
+        if split in features:
+            output = trainer.predict(
+                features[split], metric_key_prefix=phase, metric_key_suffix=_suffix(split)
+            )
+            metrics |= output.metrics or {}
+            yield split, output
+    trainer.save_metrics(phase, metrics)
+
+
+def report_evaluation(
+    trainer: Trainer, split: str, table: Dataset, output: PredictionOutput, labels: Labels
+) -> None:
     """Write eval_predictions.jsonl, a confusion matrix and the worst mistakes."""
     if output.predictions is None:
         return
@@ -71,7 +104,9 @@ def _show_confusion(
     np.add.at(matrix, (true, predicted), 1)
     mistakes = matrix.sum(axis=0) + matrix.sum(axis=1) - 2 * matrix.diagonal()
     shown = np.sort(np.argsort(-mistakes, kind="stable")[:CLASSES_SHOWN])
-    corner = "label, by prediction" + f" (the {CLASSES_SHOWN} most confused)" * (len(names) > CLASSES_SHOWN)
+    corner = "label, by prediction" + (
+        f" (the {CLASSES_SHOWN} most confused)" if len(names) > CLASSES_SHOWN else ""
+    )
     lines = ([names[number], *matrix[number, shown]] for number in shown)
     trainer.board.add_table(
         tag, [corner, *(names[number] for number in shown)], lines, trainer.state.global_step
@@ -79,14 +114,14 @@ def _show_confusion(
 
 
 def write_predictions(
-    trainer: Trainer, split: str, output: Any, labels: Labels, data_args: GlueDataArguments
+    trainer: Trainer, split: str, output: PredictionOutput, labels: Labels, data_args: GlueDataArguments
 ) -> None:
     """Write predict_results.txt and, for a GLUE task, the file that the leaderboard takes."""
     if output.predictions is None:
         return
     predicted, task, mismatched = decide(output.predictions, labels), data_args.task, bool(_suffix(split))
     shown = [labels.names[guess] if labels.names else f"{guess:.3f}" for guess in predicted]
-    name = f"_{data_args.task_name}{'-mm' * mismatched}" if task else ""
+    name = f"_{data_args.task_name}{'-mm' if mismatched else ''}" if task else ""
     trainer.output.write_text(f"predict_results{name}.txt", _two_columns(shown))
     if task is None:
         return

@@ -2,7 +2,7 @@
 
 from .flags import QaDataArguments
 from .questions import read_questions
-from .reports import log_windows, write_predictions
+from .reports import answer, log_windows, write_predictions
 from .scores import for_evaluate, score
 from .trainer import QaTrainer
 from .windows import Windowing, make_windows
@@ -11,6 +11,7 @@ __all__ = [
     "QaDataArguments",
     "QaTrainer",
     "Windowing",
+    "answer",
     "for_evaluate",
     "log_windows",
     "make_windows",

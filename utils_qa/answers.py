@@ -4,7 +4,7 @@ import ast
 import json
 import re
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from utils_common.data.cells import Row, as_number, is_blank
 from utils_common.data.json_files import as_row
@@ -25,7 +25,7 @@ def read_answers(row: Row) -> list[Answer] | None:
     if column is None:
         return None
     value = _unpack(row.cells[column], column)
-    pairs = []
+    pairs: list[tuple[object, object]] = []
     for item in value if isinstance(value, list) else [value]:
         if not isinstance(item, dict):
             pairs.append((item, None if isinstance(value, list) else row.cells.get("answer_start")))
@@ -40,7 +40,7 @@ def read_answers(row: Row) -> list[Answer] | None:
     return [_answer(row, text, start) for text, start in pairs if not is_blank(text)]
 
 
-def _unpack(value: Any, column: str) -> Any:
+def _unpack(value: object, column: str) -> object:
     """A table's `answers` cell may hold a whole list or object, written as JSON or by pandas."""
     if column != "answers" or not isinstance(value, str) or not re.match(r"\s*(\{|\[\s*[]{\"'])", value):
         return value
@@ -50,7 +50,7 @@ def _unpack(value: Any, column: str) -> Any:
     return value
 
 
-def _answer(row: Row, text: Any, start: Any) -> Answer:
+def _answer(row: Row, text: object, start: object) -> Answer:
     text, number = Row(row.place, {"answer": text}).text("answer"), as_number(start)
     if number is None and not is_blank(start):
         raise row.bad(f"answer_start should be a number, not {start!r}")

@@ -2,14 +2,13 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any
 
 import datasets
 
 from utils_common import TrainingArguments, UserError
 from utils_common.cache import Cache
 from utils_common.console import log
-from utils_common.data import sources
+from utils_common.data import sources, user_columns
 from utils_common.data.cells import Row, as_name, is_blank
 from utils_common.data.json_files import as_row
 from utils_common.data.sources import Source
@@ -20,6 +19,7 @@ from .answers import ANSWER_COLUMNS, locate, read_answers
 from .flags import QaDataArguments
 
 COLUMNS = ("id", "title", "question", "context", "answer_start", *ANSWER_COLUMNS)
+NOT_INHERITED = {"paragraphs", "qas", "id", "question", "answer_start", "is_impossible", *ANSWER_COLUMNS}
 TEXT, NUMBER = datasets.Value("string"), datasets.Value("int64")
 FEATURES = datasets.Features(
     id=TEXT,
@@ -27,12 +27,14 @@ FEATURES = datasets.Features(
     context=TEXT,
     answers=datasets.List(TEXT),  # None if the row is unlabelled
     answer_starts=datasets.List(NUMBER),  # -1 for an answer that is not in the context
+    **{user_columns.PACKED: TEXT},
 )
+OURS = {name: name for name in FEATURES}  # each is made from the file's column of that name
 
 
 def read_questions(
     data_args: QaDataArguments, model_args: ModelArguments, args: TrainingArguments, cache: Cache
-) -> dict[str, Any]:
+) -> dict[str, datasets.Dataset]:
     dataset = sources.open_dataset(data_args, model_args) if data_args.dataset_name else {}
     tables = {}
     for split, source in sources.find_sources(data_args, args, dataset).items():
@@ -54,7 +56,7 @@ def read_questions(
 
 def _read(
     notes: list[str], source: Source, split: str, negatives: bool, skip: bool
-) -> Iterator[dict[str, Any]]:
+) -> Iterator[dict[str, object]]:
     bad_rows, counts = BadRows(skip), Counter[str]()
     places: dict[str, str] = {}
     for number, row in enumerate(_flat_rows(source, bad_rows)):
@@ -68,10 +70,14 @@ def _read(
             row = Row(f"{row.place} (id {name})", row.cells)
             if name in places:
                 raise row.bad(f"this id is already taken, by {places[name]}")
-            question = {"id": name, "question": row.text("question").strip(), "context": row.text("context")}
+            question: dict = {
+                "id": name,
+                "question": row.text("question").strip(),
+                "context": row.text("context"),
+            }
             question |= _checked_answers(row, question["context"], split, negatives, counts)
             places[name] = row.place.removeprefix(f"{source.name}, ").rpartition(" (id")[0]
-            yield question
+            yield question | {user_columns.PACKED: user_columns.pack(row, OURS)}
     notes += [
         f"{source.name}: {count:,} {what}." for what, count in counts.items() if count
     ] + bad_rows.summary()
@@ -79,7 +85,7 @@ def _read(
 
 def _checked_answers(
     row: Row, context: str, split: str, negatives: bool, counts: Counter[str]
-) -> dict[str, Any]:
+) -> dict[str, object]:
     answers = read_answers(row)
     if split == "test" and (answers is None or not (answers or negatives)):
         return {"answers": None, "answer_starts": None}
@@ -117,5 +123,8 @@ def _flat_rows(source: Source, bad_rows: BadRows) -> Iterator[Row]:
             if "qas" not in paragraph.cells:
                 yield paragraph
                 continue
+            # A question inherits its paragraph's context, and fields such as its article's title.
+            above = (row.cells | paragraph.cells).items()
+            shared = {name: value for name, value in above if name not in NOT_INHERITED}
             for question in children(paragraph, "qas", "question"):
-                yield Row(question.place, {"context": paragraph.cells.get("context")} | question.cells)
+                yield Row(question.place, {"context": None} | shared | question.cells)

@@ -1,6 +1,7 @@
 """Prediction files, and what the log and TensorBoard say of the questions."""
 
-from typing import Any
+from datasets import Dataset
+from transformers.trainer_utils import PredictionOutput
 
 from utils_common.console import log
 
@@ -11,13 +12,20 @@ from .windows import Windowing
 MISTAKES_SHOWN = 20
 
 
-def log_windows(split: str, questions: Any, windows: Any, windowing: Windowing) -> None:
+def log_windows(split: str, questions: Dataset, windows: Dataset, windowing: Windowing) -> None:
     cut = sum(windows["question_cut"][:])
     line = f"{split}: using {len(questions):,} questions, in {len(windows):,} windows"
-    log.info(line + f"; {cut:,} long questions were cut to {windowing.max_question} tokens" * bool(cut))
+    log.info(f"{line}; {cut:,} long questions were cut to {windowing.max_question} tokens" if cut else line)
 
 
-def write_predictions(trainer: QaTrainer, phase: str, questions: Any, output: Any) -> None:
+def answer(trainer: QaTrainer, phase: str, questions: Dataset, windows: Dataset) -> None:
+    """Answer the questions, and write the answers and their scores. `phase` is `eval` or `predict`."""
+    output = trainer.predict(windows, metric_key_prefix=phase)
+    write_predictions(trainer, phase, questions, output)
+    trainer.save_metrics(phase, output.metrics or {})
+
+
+def write_predictions(trainer: QaTrainer, phase: str, questions: Dataset, output: PredictionOutput) -> None:
     predictions, negatives = output.predictions, trainer.data_args.version_2_with_negative
     if predictions is None:
         return

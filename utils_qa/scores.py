@@ -6,7 +6,6 @@ import string
 from collections import Counter
 from collections.abc import Sequence
 from itertools import groupby
-from typing import Any
 
 from .spans import Prediction
 
@@ -33,9 +32,7 @@ def _percent(values: Sequence[float]) -> float:
     return 100 * math.fsum(values) / len(values)
 
 
-def score(
-    predictions: Sequence[Prediction], references: Sequence[dict[str, Any]], negatives: bool
-) -> dict[str, float]:
+def score(predictions: Sequence[Prediction], references: Sequence[dict], negatives: bool) -> dict[str, float]:
     golds = [reference["answers"]["text"] for reference in references]
     marks = [
         match(prediction.text, gold, negatives) for prediction, gold in zip(predictions, golds, strict=True)
@@ -88,7 +85,7 @@ def _best_threshold(odds: list[float], gains: list[float]) -> tuple[float, float
     return best
 
 
-def for_evaluate(predictions: Sequence[Prediction], negatives: bool) -> list[dict[str, Any]]:
+def for_evaluate(predictions: Sequence[Prediction], negatives: bool) -> list[dict]:
     """The predictions in the form that `evaluate`'s SQuAD modules take."""
     return [
         {"id": prediction.id, "prediction_text": prediction.text}

@@ -2,15 +2,16 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
 from torch.nn.functional import pad
 
+from utils_common import Inputs
+
 
 def best_spans(
-    start_logits: torch.Tensor, end_logits: torch.Tensor, inputs: dict[str, Any], count: int, max_length: int
+    start_logits: torch.Tensor, end_logits: torch.Tensor, inputs: Inputs, count: int, max_length: int
 ) -> dict[str, torch.Tensor]:
     """The `count` best of all spans in each window's context, as character offsets."""
     null_position = inputs["null_position"][:, None]
@@ -45,7 +46,7 @@ class Prediction:
     null_odds: float  # by how much "no answer" outscores it
     candidates: list[tuple[str, float, float]]  # text, start logit and end logit, best first
 
-    def n_best(self) -> list[dict[str, Any]]:
+    def n_best(self) -> list[dict[str, object]]:
         scores = np.array([start + end for _, start, end in self.candidates])
         shares = np.exp(scores - scores.max())
         return [

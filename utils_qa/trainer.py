@@ -4,21 +4,26 @@ import inspect
 from typing import Any
 
 import torch
+from datasets import Dataset
+from torch import nn
 
-from utils_common import Trainer, UserError
+from utils_common import Inputs, Trainer, UserError
 from utils_common.storage import weights
 
 from .flags import QaDataArguments
 from .spans import Prediction, best_spans, choose_answer
 
-DECODING_COLUMNS = ("null_position", "char_starts", "char_ends")
-GOLD_COLUMNS = ("start_positions", "end_positions")
-
 
 class QaTrainer(Trainer):
     """`compute_metrics` gets a `Prediction` and a reference, in SQuAD's form, for each question."""
 
-    extra_columns = DECODING_COLUMNS
+    extra_columns: tuple[str, ...] = (
+        "start_positions",
+        "end_positions",
+        "null_position",
+        "char_starts",
+        "char_ends",
+    )
     loss_is_plain_mean = True
 
     def __init__(self, *arguments: Any, data_args: QaDataArguments, **keywords: Any) -> None:
@@ -31,29 +36,37 @@ class QaTrainer(Trainer):
         if "cls_index" in inspect.signature(weights.core(self.model).forward).parameters:
             raise UserError("This model has a beam-search head, which run_qa.py does not decode.")
 
-    def compute_loss(self, model: Any, inputs: dict[str, Any], return_outputs: bool = False, **_: Any) -> Any:
-        outputs = model(
-            **{name: value for name, value in inputs.items() if name not in DECODING_COLUMNS + GOLD_COLUMNS}
+    def compute_loss(
+        self, model: nn.Module, inputs: Inputs, return_outputs: bool = False, **_: object
+    ) -> Any:
+        outputs = model(**self.model_inputs(inputs))
+        losses = (
+            self.position_losses(outputs[f"{end}_logits"], inputs[f"{end}_positions"], inputs)
+            for end in ("start", "end")
         )
-        loss = None
-        if "start_positions" in inputs:
-            # The model's own loss counts padding in its softmax, and so depends on the batch.
-            padding = inputs["attention_mask"] == 0
-            halves = zip((outputs.start_logits, outputs.end_logits), GOLD_COLUMNS, strict=True)
-            loss = sum(self._half_loss(logits.float(), inputs[gold], padding) for logits, gold in halves) / 2
+        loss = torch.stack(list(losses)).mean()
         return (loss, outputs) if return_outputs else loss
 
-    def _half_loss(self, logits: torch.Tensor, gold: torch.Tensor, padding: torch.Tensor) -> torch.Tensor:
-        log_shares = logits.masked_fill(padding, -torch.inf).log_softmax(dim=1).masked_fill(padding, 0.0)
-        loss = -log_shares.gather(1, gold[:, None]).mean()
+    def position_losses(self, logits: torch.Tensor, gold: torch.Tensor, inputs: Inputs) -> torch.Tensor:
+        """Each window's cross-entropy over its own tokens. The model's own loss would count padding."""
+        padding = inputs["attention_mask"] == 0
+        log_shares = (
+            logits.float().masked_fill(padding, -torch.inf).log_softmax(dim=1).masked_fill(padding, 0.0)
+        )
+        losses = -log_shares.gather(1, gold[:, None])[:, 0]
         if smoothing := self.args.label_smoothing_factor:
-            loss = (1 - smoothing) * loss - smoothing * (log_shares.sum(1) / (~padding).sum(1)).mean()
-        return loss
+            losses = (1 - smoothing) * losses - smoothing * log_shares.sum(1) / (~padding).sum(1)
+        return losses
 
     def prediction_step(
-        self, model: Any, inputs: dict[str, Any], prediction_loss_only: bool, **_: Any
-    ) -> Any:
-        loss, outputs = self.compute_loss(model, inputs, return_outputs=True)
+        self, model: nn.Module, inputs: Inputs, prediction_loss_only: bool, **_: object
+    ) -> tuple:
+        if "start_positions" in inputs:
+            loss, outputs = self.compute_loss(
+                model, dict(inputs), return_outputs=True, num_items_in_batch=self.targets_in(inputs)
+            )
+        else:
+            loss, outputs = None, model(**self.model_inputs(inputs))
         if prediction_loss_only:
             return loss, None, None
         limits = self.data_args.n_best_size, self.data_args.max_answer_length
@@ -63,7 +76,9 @@ class QaTrainer(Trainer):
             None,
         )
 
-    def post_process(self, dataset: Any, predictions: Any, labels: Any) -> tuple[list[Prediction], Any]:
+    def post_process(
+        self, dataset: Dataset, predictions: dict, labels: None
+    ) -> tuple[list[Prediction], list | None]:
         ids, contexts = dataset["id"][:], dataset["context"][:]
         firsts = [number for number, name in enumerate(ids) if name is not None]
         threshold = (

@@ -1,10 +1,12 @@
 """From a question and a long context to overlapping windows that fit the model."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import pyarrow as pa
+from transformers import BatchEncoding
+from transformers import PreTrainedTokenizerBase as Tokenizer
 
 from utils_common import UserError
 
@@ -27,7 +29,7 @@ class Windowing:
     max_question: int
 
     @classmethod
-    def fit(cls, tokenizer: Any, length: int, stride: int) -> "Windowing":
+    def fit(cls, tokenizer: Tokenizer, length: int, stride: int) -> "Windowing":
         if not tokenizer.is_fast:
             raise UserError("QA needs a fast tokenizer, because only those map tokens back to the text.")
         free = length - tokenizer.num_special_tokens_to_add(pair=True) - stride
@@ -41,50 +43,62 @@ class Windowing:
 
 
 def make_windows(
-    batch: dict[str, list], tokenizer: Any, windowing: Windowing, for_training: bool
+    batch: dict[str, list],
+    tokenizer: Tokenizer,
+    windowing: Windowing,
+    for_training: bool,
+    encoded: BatchEncoding | None = None,
 ) -> pa.Table:
-    """Tokenise each pair whole and slice it. The tokenizer's own overflow panics on a long question."""
-    encoded = tokenizer(batch["question"], batch["context"], return_offsets_mapping=True, verbose=False)
-    offsets = encoded.pop("offset_mapping")
+    """Slice each whole pair into windows. The tokenizer's own overflow panics on a long question.
+
+    `encoded` is the tokenizer's result for the questions and contexts, with offsets and no truncation.
+    A column that you add to it, with a value for each token or for each question, goes to each window.
+    """
+    if encoded is None:
+        encoded = tokenizer(batch["question"], batch["context"], return_offsets_mapping=True, verbose=False)
     columns: dict[str, list] = defaultdict(list)
-    for number, context in enumerate(batch["context"]):
+    for number in range(len(batch["context"])):
+        question = {name: batch[name][number] for name in QUESTION_COLUMNS if name in batch}
+        pair = {name: values[number] for name, values in encoded.items()}
         sides = encoded.sequence_ids(number)
-        spans = [
-            _trim(context, *span) if side == 1 else None
-            for side, span in zip(sides, offsets[number], strict=True)
-        ]
-        gold = (
-            _gold_tokens(spans, batch["answers"][number], batch["answer_starts"][number])
-            if "answers" in batch
-            else None
-        )
-        for index, kept in enumerate(_window_positions(sides, windowing)):
-            window = {
-                name: [values[number][position] for position in kept] for name, values in encoded.items()
-            }
-            null = (
-                window["input_ids"].index(tokenizer.cls_token_id)
-                if tokenizer.cls_token_id in window["input_ids"]
-                else 0
-            )
-            extras: dict[str, Any] = {"question_cut": index == 0 and sides.count(0) > windowing.max_question}
-            if "answers" in batch:
-                inside = gold is not None and gold[0] in kept and gold[1] in kept
-                start, end = map(kept.index, gold) if gold and inside else (null, null)
-                extras |= {"start_positions": start, "end_positions": end}
-            if not for_training:
-                starts, ends = zip(
-                    *(spans[position] or (NOT_A_WORD, NOT_A_WORD) for position in kept), strict=True
-                )
-                extras |= {"null_position": null, "char_starts": starts, "char_ends": ends}
-                extras |= {
-                    name: None if index else batch[name][number] for name in QUESTION_COLUMNS if name in batch
-                }
-            for name, value in (window | extras).items():
+        for window in _windows(question, pair, sides, tokenizer.cls_token_id, windowing, for_training):
+            for name, value in window.items():
                 columns[name].append(value)
-    token_list = pa.list_(pa.int32())
-    types = QUESTION_COLUMNS | dict.fromkeys([*encoded, "char_starts", "char_ends"], token_list)
+    per_token = ("input_ids", "token_type_ids", "attention_mask", "char_starts", "char_ends")
+    types = QUESTION_COLUMNS | dict.fromkeys(per_token, pa.list_(pa.int32()))
     return pa.table({name: pa.array(values, types.get(name)) for name, values in columns.items()})
+
+
+def _windows(
+    question: dict,
+    pair: dict,
+    sides: list[int | None],
+    cls_id: int | None,
+    windowing: Windowing,
+    for_training: bool,
+) -> Iterator[dict]:
+    offsets = zip(sides, pair.pop("offset_mapping"), strict=True)
+    spans = [_trim(question["context"], *span) if side == 1 else None for side, span in offsets]
+    is_labelled = "answers" in question
+    gold = _gold_tokens(spans, question) if is_labelled else None
+    for index, kept in enumerate(_window_positions(sides, windowing)):
+        window = {
+            name: [value[position] for position in kept] if isinstance(value, list) else value
+            for name, value in pair.items()
+        }
+        null = window["input_ids"].index(cls_id) if cls_id in window["input_ids"] else 0
+        window["question_cut"] = index == 0 and sides.count(0) > windowing.max_question
+        if is_labelled:
+            inside = gold is not None and gold[0] in kept and gold[1] in kept
+            start, end = map(kept.index, gold) if gold and inside else (null, null)
+            window |= {"start_positions": start, "end_positions": end}
+        if not for_training:
+            starts, ends = zip(
+                *(spans[position] or (NOT_A_WORD, NOT_A_WORD) for position in kept), strict=True
+            )
+            window |= {"null_position": null, "char_starts": starts, "char_ends": ends}
+            window |= dict.fromkeys(question) if index else question
+        yield window
 
 
 def _trim(context: str, start: int, end: int) -> tuple[int, int] | None:
@@ -95,11 +109,14 @@ def _trim(context: str, start: int, end: int) -> tuple[int, int] | None:
     return (start, start + len(word)) if word else None
 
 
-def _gold_tokens(
-    spans: list[tuple[int, int] | None], texts: list[str], starts: list[int]
-) -> tuple[int, int] | None:
+def _gold_tokens(spans: list[tuple[int, int] | None], question: dict) -> tuple[int, int] | None:
     """The first and last token of the first answer that is in the context."""
-    for text, start in zip(texts, starts, strict=True):
+    for text, start in zip(question["answers"], question["answer_starts"], strict=True):
+        if start >= 0 and question["context"][start : start + len(text)].lower() != text.lower():
+            raise UserError(
+                f"After tokenize's changes, the answer to question {question['id']} is not at its place "
+                "in the context. Move its `answer_starts` with it."
+            )
         inside = [
             n for n, span in enumerate(spans) if span and start < span[1] and span[0] < start + len(text)
         ]

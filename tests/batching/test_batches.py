@@ -26,7 +26,9 @@ def test_dealing_gives_equal_steps_each_batch_once_and_even_costs():
     for count in range(1, 30):
         hands = [list(batches.deal(range(count), rank, 3)) for rank in range(3)]
         assert len({len(hand) for hand in hands}) == 1
-        assert sorted(batch for hand in hands for batch, counts in hand if counts) == list(range(count))
+        assert sorted(batch for hand in hands for batch, is_filler in hand if not is_filler) == list(
+            range(count)
+        )
     assert len({sum(cost for cost, _ in batches.deal(range(24), rank, 3)) for rank in range(3)}) == 1
 
 
@@ -35,7 +37,7 @@ def test_evaluation_batches_shrink_with_long_rows_and_grow_with_short_ones_of_li
     assert [len(batch) for batch in batches.evaluation_batches(lengths, 8, batches.GPU, False)] == [8] * 5 + [
         2
     ]
-    grown = list(batches.evaluation_batches(lengths, 8, batches.Device(0, 200, 2500), True))
+    grown = list(batches.evaluation_batches(lengths, 8, batches.PassCosts(0, 200, 2500), True))
     assert [len(batch) for batch in grown] == [5, 5, 20, 9, 3]
     assert sorted(sum(grown, [])) == list(range(42))
 

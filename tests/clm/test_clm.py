@@ -179,7 +179,7 @@ def test_the_sliced_loss_has_the_plain_gradient(monkeypatch):
     inputs = [torch.randn(*shape, requires_grad=True) for shape in ((11, 5), (7, 5), (7,))]
     targets = torch.tensor([1, 6, -100, 0, 2, 2, -100, 5, 3, 4, -100])
     plain = torch.nn.functional.cross_entropy(torch.nn.functional.linear(*inputs), targets, reduction="sum")
-    loss = sliced.SummedLoss.apply(*inputs, targets)
+    loss = sliced.SummedLoss.apply(*inputs, targets, (targets != -100).float())
     torch.testing.assert_close(loss, plain)
     torch.testing.assert_close(torch.autograd.grad(loss / 3, inputs), torch.autograd.grad(plain / 3, inputs))
 
@@ -207,7 +207,7 @@ def score_and_step(folder, kind, settings):
     own = model(torch.tensor([row["labels"]]), labels=torch.tensor([row["labels"]])).loss.item()
     data = [row | {"bytes": 1, "rows": 1}]
     trainer = tiny.trainer(folder, model, ClmTrainer, {"train_dataset": data}, max_steps=1)
-    return trainer.head is not None, own, trainer.evaluate(data)["eval_loss"], trainer.train().training_loss
+    return trainer.slices_head, own, trainer.evaluate(data)["eval_loss"], trainer.train().training_loss
 
 
 @pytest.mark.parametrize(

@@ -106,8 +106,9 @@ def test_whatever_a_csv_writer_writes_comes_back(tmp_path, delimiter):
 
 
 BAD = {
-    "bytes.csv": (CLEAN.encode("cp1252"), "line 2.*--encoding"),
-    "wide.csv": (CLEAN.encode("utf-16"), "line 1.*--encoding"),
+    "bytes.csv": (CLEAN.encode("cp1252"), "is not utf-8 text.*--encoding"),
+    "wide.csv": (CLEAN.encode("utf-16"), "is not utf-8 text.*--encoding"),
+    "unmarked.csv": (CLEAN.encode("ascii", "ignore").decode().encode("utf-16-le"), "is not utf-8 text"),
     "comma.csv": ("text,label\nfine,good\nwarm, funny,good\n", "line 3: 3 cells.*double quotes"),
     "short.csv": ("text,label\nfine,good\nno label\n", "line 3: 1 cells"),
     "quote.csv": ('text,label\n"never closed,good\nnext,bad\n', "line 2: a double quote"),

@@ -10,17 +10,8 @@ import transformers
 
 from tests.helpers import tiny
 from tests.helpers.launch import INPUTS, read, results, script
-from utils_glue import Labels, score
+from tests.helpers.tables import TEXTS, table
 from utils_glue.tasks import TASKS
-
-TEXTS = [
-    "a real joy",
-    "the worst soup",
-    "works beautifully",
-    "it was awful",
-    "five stars",
-    "a nasty surprise",
-]
 
 
 @pytest.fixture
@@ -36,12 +27,6 @@ def run(models, tmp_path):
         return script("glue", f"{common} {extra}")
 
     return launch
-
-
-def table(labels, header="text,label"):
-    return f"{header}\n" + "".join(
-        f"{text},{label}\n" for text, label in zip(TEXTS, labels * 6, strict=False)
-    )
 
 
 def predictions(folder, name="eval_predictions.jsonl"):
@@ -112,31 +97,6 @@ def test_labels_match_by_name_by_id_or_by_flag(run, models, tmp_path, model, lab
 
 
 @pytest.mark.parametrize(
-    ("model", "content", "extra", "words"),
-    [
-        ("sentiment", table(["good", "bad"]), "", "--labels"),
-        ("unnamed", table(["good", "bad"]), "", "--labels"),
-        ("sentiment", table(["1", "2"]), "", "'2' is not among"),
-        ("sentiment", table(["positive"]), "--labels positive,negative", "contradicts the model"),
-        ("sentiment", table(["0.5"]), "--do_regression", "--ignore_mismatched_sizes"),
-        ("bert", table(["0.5", "1.5"]), "", "--do_regression"),
-        ("bert", table(['"1,250"', "3"]), "--do_regression", "decimals or thousands"),
-        ("bert", table(["x,1", "y,0"], "first,second,label"), "", "--text_column_names"),
-        ("bert", table(["x,1", "y,0"], "text,mood,stars"), "", "--label_column_name"),
-        ("bert", table(["good"], "the soup,bad"), "", "--column_names"),
-        ("bert", table(["good", "bad", "good."]), "", "line 4: the label 'good.' looks like a slip"),
-        ("bert", table(["0", "1", "NA"]), "", "'NA' looks like a slip"),
-        ("bert", table(["good", "#N/A", "bad"]), "", "'#N/A' looks like a slip"),
-        ("bert", table(["0.5"]) + "Total,3\n", "--do_regression", "line 8: this looks like a spreadsheet's"),
-        ("bert", "text,label\n", "", "has no rows"),
-    ],
-    ids=lambda value: value if len(value) < 30 else "",
-)
-def test_what_is_not_plain_is_asked_for(run, model, content, extra, words):
-    run(f"--do_eval {extra}", model, validation=content).refused(words)
-
-
-@pytest.mark.parametrize(
     ("model", "labels", "extra", "names"),
     [
         ("bert", ["spam", "Ham", "ham"], "", ["Ham", "spam"]),
@@ -181,21 +141,6 @@ def test_regression_on_pairs_with_decimal_commas(run, tmp_path):
     assert metrics["eval_spearmanr"] == pytest.approx(
         np.corrcoef(guesses.argsort().argsort(), np.argsort(np.argsort(scores)))[0, 1]
     )
-
-
-def test_official_scores_by_hand():
-    # For class 1: 3 true positives, 1 false positive, 2 false negatives and 2 true negatives.
-    true, predicted = np.array([1, 1, 1, 1, 1, 0, 0, 0]), np.array([1, 1, 1, 0, 0, 1, 0, 0])
-    usual = Labels(("no", "yes"), {"0": 0, "1": 1})
-    mrpc = {"accuracy": 5 / 8, "f1": 6 / 9, "combined_score": (5 / 8 + 6 / 9) / 2}
-    assert score(predicted, true, usual, TASKS["mrpc"]) == pytest.approx(mrpc)
-    assert score(
-        1 - predicted, 1 - true, Labels(("yes", "no"), {"0": 1, "1": 0}), TASKS["qqp"]
-    ) == pytest.approx(mrpc)
-    assert score(predicted, true, usual, TASKS["cola"]) == pytest.approx(
-        {"matthews_correlation": 4 / (4 * 5 * 3 * 4) ** 0.5}
-    )
-    assert score(predicted, true, usual, None)["macro_f1"] == pytest.approx((6 / 9 + 4 / 7) / 2)
 
 
 # For each task: the header of its original files, and its texts on the hub.

@@ -104,7 +104,23 @@ def script_path(name):
     return name if isinstance(name, Path) else ROOT / "examples" / f"run_{name}.py"
 
 
-def _script_main(name, flags, before):
+def edited(name, path, *pairs):
+    """A user's copy of a script, with each old text in `pairs` replaced by the one after it."""
+    source = script_path(name).read_text()
+    for old, new in zip(pairs[::2], pairs[1::2], strict=True):
+        assert source.count(old) == 1, old
+        source = source.replace(old, new)
+    path.write_text(source)
+    return path
+
+
+def alone(function, *arguments):
+    """What `function` returns in a fresh process. accelerate keeps its state for a process's life."""
+    return spawn(1, function, *arguments).ok().values[0]
+
+
+def _script_main(name, flags, before, cwd):
+    os.chdir(cwd)
     value = before() if before else None
     node = int(os.getenv("RANK", "0")) // int(os.getenv("LOCAL_WORLD_SIZE", "1"))
     sys.argv = [str(script_path(name)), *shlex.split(flags.replace("{node}", str(node)))]
@@ -112,9 +128,9 @@ def _script_main(name, flags, before):
     return value
 
 
-def script(name, flags, ranks=1, before=None, **options):
+def script(name, flags, ranks=1, before=None, cwd=".", **options):
     """Run a script on forked ranks. `before` runs first in each, and what it returns comes back."""
-    return spawn(ranks, _script_main, name, flags, before, **options)
+    return spawn(ranks, _script_main, name, flags, before, cwd, **options)
 
 
 def commands(*lines, timeout=240, ranks=2, **options):

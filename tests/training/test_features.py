@@ -1,5 +1,6 @@
 """What people use of transformers.Trainer works in our loop too."""
 
+import os
 import sys
 import types
 
@@ -8,17 +9,13 @@ import torch
 import transformers
 
 from tests.helpers import tiny
-from tests.helpers.launch import read, spawn, weight_gap
+from tests.helpers.launch import alone, read, spawn, weight_gap
 from utils_common import Trainer, TrainingArguments
 from utils_common.collate import PadCollator
 
 pytestmark = pytest.mark.cpu
 ROWS = tiny.rows(8)
 EVENTS = [name for name in vars(transformers.TrainerCallback) if name.startswith("on_")]
-
-
-def alone(function, *arguments):
-    return spawn(1, function, *arguments).ok().values[0]
 
 
 def recorder(diary):
@@ -200,3 +197,80 @@ def test_other_integrations_and_memory_metrics(tmp_path):
     assert alone(report_elsewhere, tmp_path) == [1, 2, 2]
     assert not (tmp_path / "runs").exists()
     assert "train_mem_cpu_peaked_delta" in read(tmp_path / "train_results.json")
+
+
+class WatchedHistory(list):
+    reads = 0
+
+    def __iter__(self):
+        self.reads += len(self)
+        return super().__iter__()
+
+    def __reversed__(self):
+        for entry in super().__reversed__():
+            self.reads += 1
+            yield entry
+
+
+def count_history_reads(folder, length):
+    trainer = tiny.trainer(folder)
+    trainer.state.log_history = WatchedHistory({"loss": 1.0, "step": step} for step in range(length))
+    trainer.state.global_step = length
+    trainer.log({"loss": 1.0})
+    return trainer.state.log_history.reads
+
+
+def test_a_log_costs_the_same_late_in_a_run(tmp_path):
+    assert alone(count_history_reads, tmp_path, 100_000) == alone(count_history_reads, tmp_path, 10)
+
+
+class OwnRows:
+    def __len__(self):
+        return 40
+
+    def __getitem__(self, number):
+        return ROWS[number % len(ROWS)]
+
+
+def note_post_processed_kinds(folder, kind):
+    kinds = []
+
+    class Mine(Trainer):
+        def post_process(self, dataset, predictions, labels):
+            kinds.append(type(dataset))
+            assert len(list(dataset) if kind is tiny.Stream else dataset) == len(predictions)
+            return predictions, labels
+
+    rows = {OwnRows: OwnRows(), tiny.Stream: tiny.Stream(ROWS * 5), list: ROWS * 5}[kind]
+    parts = {"train_dataset": ROWS, "eval_dataset": rows, "compute_metrics": tiny.accuracy}
+    best = {"eval_strategy": "epoch", "metric_for_best_model": "accuracy", "num_train_epochs": 1}
+    tiny.trainer(folder, kind=Mine, trainer=parts, **best).train()
+    return kinds
+
+
+@pytest.mark.parametrize("kind", [OwnRows, tiny.Stream, list])
+def test_the_best_metric_check_hands_post_process_the_users_kind_of_data(tmp_path, kind):
+    assert alone(note_post_processed_kinds, tmp_path, kind) == [kind, kind]
+
+
+def train_with_a_fractional_divisor(folder):
+    class Weighted(Trainer):
+        classes = torch.tensor([0.1, 0.3])
+
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            return torch.nn.functional.cross_entropy(model(**inputs).logits, inputs["labels"], self.classes)
+
+        def count_targets(self, inputs):
+            return self.classes[inputs["labels"]].sum()
+
+    rows = 8 // int(os.getenv("WORLD_SIZE", "1"))
+    settings = {"optim": "sgd", "learning_rate": 0.1, "max_steps": 1, "per_device_train_batch_size": rows}
+    trainer = tiny.trainer(folder, kind=Weighted, trainer={"train_dataset": ROWS}, **settings)
+    trainer.train()
+    trainer.save_model()
+
+
+def test_a_divisor_may_be_a_sum_of_weights(tmp_path):
+    for ranks in (1, 2):
+        spawn(ranks, train_with_a_fractional_divisor, tmp_path / str(ranks)).ok()
+    assert weight_gap(tmp_path / "1", tmp_path / "2") < 1e-6

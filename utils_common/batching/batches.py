@@ -12,7 +12,7 @@ Lengths = Sequence[int] | np.ndarray
 
 
 @dataclass(frozen=True)
-class Device:
+class PassCosts:
     """Which sizes of a pass through the model suit a device, in tokens."""
 
     pass_cost: float  # the fixed cost of one more training pass
@@ -23,9 +23,9 @@ class Device:
         return int(min(rows, max(1, self.max_tokens / max(width, 1))))
 
 
-CPU = Device(pass_cost=64, busy_tokens=1024, max_tokens=2048)
-GPU = Device(pass_cost=8192, busy_tokens=4096)  # a smaller training pass would not fill the device
-WHOLE_BATCHES = Device(pass_cost=1e12)
+CPU = PassCosts(pass_cost=64, busy_tokens=1024, max_tokens=2048)
+GPU = PassCosts(pass_cost=8192, busy_tokens=4096)  # a smaller training pass would not fill the device
+WHOLE_BATCHES = PassCosts(pass_cost=1e12)
 
 
 def chunks(items: Iterable[T], size: int) -> Iterator[list[T]]:
@@ -38,26 +38,26 @@ def longest_first(lengths: Lengths) -> list[int]:
     return np.argsort(-np.asarray(lengths), kind="stable").tolist()
 
 
-def split_step(lengths: Lengths, world_size: int, max_rows: int, device: Device | None) -> list[list[int]]:
+def split_step(lengths: Lengths, world_size: int, max_rows: int, costs: PassCosts | None) -> list[list[int]]:
     """Cut a step's rows into passes. In each pass, rank r takes `positions[r::world_size]`.
 
-    With no `device`, the rows keep their order, and passes are as large as `max_rows` allows.
+    With no `costs`, the rows keep their order, and passes are as large as `max_rows` allows.
     """
-    if device is None:
+    if costs is None:
         return list(chunks(range(len(lengths)), max_rows * world_size))
     order = longest_first(lengths)
     widths = np.asarray(lengths)[order[::world_size]]  # of rank 0's rows; no rank's are longer
-    cuts = _cheapest_cuts(widths, max_rows, device)
+    cuts = _cheapest_cuts(widths, max_rows, costs)
     return [order[start * world_size : end * world_size] for start, end in zip(cuts, cuts[1:], strict=False)]
 
 
-def _cheapest_cuts(widths: np.ndarray, max_rows: int, device: Device) -> list[int]:
+def _cheapest_cuts(widths: np.ndarray, max_rows: int, costs: PassCosts) -> list[int]:
     """The cuts through falling `widths` with the least padded tokens plus pass costs."""
     cost = np.zeros(len(widths) + 1)  # cost[i] is the least for rows i and after
     next_cut = [0] * len(widths)
     for start in reversed(range(len(widths))):
-        sizes = np.arange(1, device.rows_that_fit(min(max_rows, len(widths) - start), widths[start]) + 1)
-        options = device.pass_cost + sizes * widths[start] + cost[start + sizes]
+        sizes = np.arange(1, costs.rows_that_fit(min(max_rows, len(widths) - start), widths[start]) + 1)
+        options = costs.pass_cost + sizes * widths[start] + cost[start + sizes]
         cost[start], next_cut[start] = options.min(), start + int(sizes[options.argmin()])
     cuts = [0]
     while cuts[-1] < len(widths):
@@ -65,13 +65,13 @@ def _cheapest_cuts(widths: np.ndarray, max_rows: int, device: Device) -> list[in
     return cuts
 
 
-def evaluation_batches(lengths: Lengths, rows: int, device: Device, grow: bool) -> Iterator[list[int]]:
+def evaluation_batches(lengths: Lengths, rows: int, costs: PassCosts, grow: bool) -> Iterator[list[int]]:
     """Batches of up to `rows` rows, longest first. With `grow`, short rows of like length join in."""
     order, start = longest_first(lengths), 0
     while start < len(order):
         width = lengths[order[start]]
-        end = start + device.rows_that_fit(rows, width)
-        while grow and end < len(order) and 0 < (end + 1 - start) * width <= device.busy_tokens:
+        end = start + costs.rows_that_fit(rows, width)
+        while grow and end < len(order) and 0 < (end + 1 - start) * width <= costs.busy_tokens:
             if lengths[order[end]] < 0.8 * width:
                 break
             end += 1
@@ -80,14 +80,14 @@ def evaluation_batches(lengths: Lengths, rows: int, device: Device, grow: bool) 
 
 
 def deal(batches: Iterable[T], rank: int, world_size: int) -> Iterator[tuple[T, bool]]:
-    """This rank's batches, each with whether it counts.
+    """This rank's batches, each with whether it is only a filler.
 
     Dealing back and forth evens out the cost of sorted batches. A rank that runs short repeats
     a batch, because under FSDP every rank must take part in every pass.
     """
     for number, hand in enumerate(chunks(batches, world_size)):
         seat = rank if number % 2 == 0 else world_size - 1 - rank
-        yield (hand[seat], True) if seat < len(hand) else (hand[-1], False)
+        yield (hand[seat], False) if seat < len(hand) else (hand[-1], True)
 
 
 def bucket(length: int) -> int:

@@ -2,18 +2,19 @@
 
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import chain, count, islice, pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from transformers import set_seed
 
 from ..arguments import TrainingArguments
-from ..collate import widen
+from ..collate import Inputs, widen
 from ..data import rows
+from ..data.rows import Rows
 from ..distributed import ranks
 from ..errors import UserError
 from . import batches
@@ -31,17 +32,24 @@ class Order(NamedTuple):
     """One batch, as planned."""
 
     numbers: list[int]
-    rows: list[Any] | None  # a stream's rows travel with the order
-    counts: bool  # False for a repeat that only keeps this rank in step
+    rows: list | None  # a stream's rows travel with the order
+    is_filler: bool  # a repeat that only keeps this rank in step
     seed: tuple[int, ...]
     digest: str = ""  # of all ranks' rows in this step of a stream
 
 
 class Batch(NamedTuple):
-    inputs: dict[str, Any]
+    inputs: Inputs
     numbers: list[int]
-    counts: bool
+    is_filler: bool
     digest: str
+
+
+class RunLength(NamedTuple):
+    steps: int
+    steps_an_epoch: int
+    epochs: int  # the last may be cut short
+    rows: int  # in all the steps
 
 
 @dataclass
@@ -54,14 +62,14 @@ class Buckets:
 
 @dataclass
 class _Maker(torch.utils.data.Dataset):
-    dataset: Any
-    collate: Callable[[list[Any]], Any]
+    dataset: Rows
+    collate: Callable[[list], Mapping]
     buckets: Buckets | None
 
     def __getitem__(self, orders: list[Order]) -> list[Batch]:
-        return [Batch(self._inputs(order), order.numbers, order.counts, order.digest) for order in orders]
+        return [Batch(self._inputs(order), order.numbers, order.is_filler, order.digest) for order in orders]
 
-    def _inputs(self, order: Order) -> dict[str, Any]:
+    def _inputs(self, order: Order) -> Inputs:
         reseed(*order.seed)  # for random augmentation or masking
         inputs = dict(self.collate(order.rows or rows.fetch(self.dataset, order.numbers)))
         if self.buckets and "attention_mask" in inputs and getattr(inputs.get("input_ids"), "ndim", 0) == 2:
@@ -71,8 +79,8 @@ class _Maker(torch.utils.data.Dataset):
         return inputs
 
 
-def _as_is(value: Any) -> Any:
-    return value
+def _as_is(batches: list[Batch]) -> list[Batch]:
+    return batches
 
 
 def _leave_process_group(worker_id: int) -> None:
@@ -83,8 +91,8 @@ def _leave_process_group(worker_id: int) -> None:
 class Loader:
     def __init__(
         self,
-        dataset: Any,
-        collate: Callable[[list[Any]], Any],
+        dataset: Rows,
+        collate: Callable[[list], Mapping],
         args: TrainingArguments,
         buckets: Buckets | None,
     ) -> None:
@@ -110,7 +118,7 @@ class Loader:
             worker_init_fn=_leave_process_group,
         )
 
-    def _read_stream(self, chunk_size: int, epoch: int = 0) -> Iterator[list[Any]]:
+    def _read_stream(self, chunk_size: int, epoch: int = 0) -> Iterator[list]:
         reseed(self.seed, epoch)
         stream = iter(self.dataset)
         for number in count():
@@ -123,7 +131,7 @@ class Loader:
 class TrainLoader(Loader):
     """Yields, for each optimiser step, this rank's batches."""
 
-    device: batches.Device | None = None  # set where a step may be split by length
+    costs: batches.PassCosts | None = None  # set where a step may be split by length
 
     @property
     def steps_per_epoch(self) -> int | None:
@@ -132,19 +140,30 @@ class TrainLoader(Loader):
         steps = self.size / self.args.global_batch_size
         return math.floor(steps) if self.args.dataloader_drop_last else math.ceil(steps)
 
+    def run_length(self) -> RunLength:
+        args, size, per_epoch = self.args, self.size, self.steps_per_epoch
+        batch = args.global_batch_size
+        if size is None or per_epoch is None:  # an endless stream is one long epoch
+            size, per_epoch = args.max_steps * batch, args.max_steps
+        steps = args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * per_epoch)
+        if not per_epoch or steps <= 0:
+            raise UserError(f"There is no training step to take: {size} rows, in batches of {batch}.")
+        rows_trained = steps // per_epoch * min(size, per_epoch * batch) + steps % per_epoch * batch
+        return RunLength(steps, per_epoch, math.ceil(steps / per_epoch), rows_trained)
+
     def __len__(self) -> int:
         if self.steps_per_epoch is None:
             raise TypeError("this stream has no length")
         return self.steps_per_epoch
 
-    def __iter__(self) -> Iterator[dict[str, Any]]:
-        return (batch.inputs for step in self.steps(0) for batch in step if batch.counts)
+    def __iter__(self) -> Iterator[Inputs]:
+        return (batch.inputs for step in self.steps(0) for batch in step if not batch.is_filler)
 
     def steps(self, epoch: int, skip: int = 0) -> Iterator[list[Batch]]:
         plan = islice(enumerate(self._step_rows(epoch)), skip, self.steps_per_epoch)
         return self._load(self._orders(step, (self.seed, epoch, number)) for number, step in plan)
 
-    def _step_rows(self, epoch: int) -> Iterator[list[Any]]:
+    def _step_rows(self, epoch: int) -> Iterator[list]:
         """Each step's row numbers or, for a stream, its rows."""
         if self.lengths is not None:
             order = np.arange(len(self.lengths))
@@ -156,7 +175,7 @@ class TrainLoader(Loader):
             for repeat in count() if self.size is None else [epoch]:
                 yield from self._stream_epoch(repeat)
 
-    def _stream_epoch(self, epoch: int) -> Iterator[list[Any]]:
+    def _stream_epoch(self, epoch: int) -> Iterator[list]:
         if hasattr(self.dataset, "set_epoch"):
             self.dataset.set_epoch(epoch)
         batch, seen = self.args.global_batch_size, 0
@@ -171,28 +190,28 @@ class TrainLoader(Loader):
         if seen < (batch if self.args.dataloader_drop_last else 1):
             raise UserError("The training stream gave no batch. It must start again each time it is read.")
 
-    def _orders(self, step: list[Any], seed: tuple[int, ...]) -> list[Order]:
+    def _orders(self, step: list, seed: tuple[int, ...]) -> list[Order]:
         rank, world_size = ranks.rank(), ranks.world_size()
         lengths = [rows.length(row) for row in step] if self.lengths is None else self.lengths[step]
         digest = rows.digest(step) if self.lengths is None and world_size > 1 else ""
         orders = []
-        passes = batches.split_step(lengths, world_size, self.args.per_device_train_batch_size, self.device)
+        passes = batches.split_step(lengths, world_size, self.args.per_device_train_batch_size, self.costs)
         for positions in passes:
             mine = positions[rank::world_size] or positions[-1:]
-            counts, taken = rank < len(positions), [step[position] for position in mine]
+            is_filler, taken = rank >= len(positions), [step[position] for position in mine]
             if self.lengths is None:
-                orders.append(Order(mine, taken, counts, (*seed, mine[0]), digest))
+                orders.append(Order(mine, taken, is_filler, (*seed, mine[0]), digest))
             else:
-                orders.append(Order([int(number) for number in taken], None, counts, (*seed, mine[0])))
+                orders.append(Order([int(number) for number in taken], None, is_filler, (*seed, mine[0])))
         return orders
 
 
 class EvalLoader(Loader):
     """Yields this rank's share of batches that do not depend on the number of ranks."""
 
-    device = batches.WHOLE_BATCHES
+    costs = batches.WHOLE_BATCHES
     in_lockstep = False  # set under FSDP, where a rank that reads on alone would hang
-    all_columns: Any = None  # the data set as the user gave it
+    all_columns: Rows = None  # the data set as the user gave it
     rows_read = 0
     digest = ""
 
@@ -201,22 +220,24 @@ class EvalLoader(Loader):
             raise TypeError("a stream's batches are not known in advance")
         return math.ceil(len(list(self._plan(self.lengths))) / ranks.world_size())
 
-    def __iter__(self) -> Iterator[dict[str, Any]]:
-        return (batch.inputs for batch in self.batches() if batch.counts)
+    def __iter__(self) -> Iterator[Inputs]:
+        return (batch.inputs for batch in self.batches() if not batch.is_filler)
 
     def batches(self) -> Iterator[Batch]:
         dealt = batches.deal(self._orders(), ranks.rank(), ranks.world_size())
-        return (batch for (batch,) in self._load([order._replace(counts=counts)] for order, counts in dealt))
+        return (
+            batch for (batch,) in self._load([order._replace(is_filler=filler)] for order, filler in dealt)
+        )
 
     def _plan(self, lengths: Lengths) -> Iterator[list[int]]:
         size, grow = self.args.per_device_eval_batch_size, self.args.eval_batches_grow
-        return batches.evaluation_batches(lengths, size, self.device, grow)
+        return batches.evaluation_batches(lengths, size, self.costs, grow)
 
     def _orders(self) -> Iterator[Order]:
         if self.lengths is not None:
             self._note_read(len(self.lengths), rows.digest(self.lengths))
             for numbers in self._plan(self.lengths):
-                yield Order(numbers, None, True, (self.seed, numbers[0]))
+                yield Order(numbers, None, False, (self.seed, numbers[0]))
             return
         self.rows_read, self.digest = 0, ""
         for chunk in self._read_stream(self.args.per_device_eval_batch_size * STREAM_SORT_BATCHES):
@@ -224,7 +245,7 @@ class EvalLoader(Loader):
             self._note_read(first + len(chunk), rows.digest([self.digest, chunk]))
             for places in self._plan([rows.length(row) for row in chunk]):
                 numbers = [first + place for place in places]
-                yield Order(numbers, [chunk[place] for place in places], True, (self.seed, numbers[0]))
+                yield Order(numbers, [chunk[place] for place in places], False, (self.seed, numbers[0]))
         self._note_read(self.rows_read, self.digest)
 
     def _note_read(self, rows_read: int, digest: str) -> None:

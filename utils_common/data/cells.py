@@ -13,25 +13,25 @@ LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 @lru_cache(maxsize=1024, typed=True)
-def column_key(name: Any) -> str:
+def column_key(name: object) -> str:
     """`Answer Start`, ` answer_start` and `ANSWER-START` name one column."""
     return re.sub(r"[\s_-]+", "_", str(name).strip().casefold())
 
 
-def is_blank(value: Any) -> bool:
+def is_blank(value: object) -> bool:
     if isinstance(value, str):
         return not value.strip()
     return value is None or (isinstance(value, float) and math.isnan(value))
 
 
-def as_number(value: Any) -> float | None:
+def as_number(value: object) -> float | None:
     """A finite number, which may have a decimal comma, or None."""
     text = str(value).strip().replace("\N{MINUS SIGN}", "-")
     number = float(text.replace(",", ".")) if NUMBER.fullmatch(text) else math.nan
     return number if math.isfinite(number) else None
 
 
-def as_name(value: Any) -> str:
+def as_name(value: object) -> str:
     """A label or an id as text. Spreadsheets and pandas write the whole number 1 as 1.0."""
     text = str(value).strip()
     whole = re.fullmatch(r"(-?\d+)(\.0+|,00?)", text)

@@ -61,8 +61,10 @@ def read_csv(path: Path, layout: Layout, known: Collection[str], bad_rows: BadRo
     for number, cells in records(quoted, bad_rows):
         place = f"{path}, line {number}"
         if len(cells) < len(names) or any(cell.strip() for cell in cells[len(names) :]):
-            hint = f" Text that holds {delimiter!r} needs double quotes around it." * (
-                len(cells) > len(names)
+            hint = (
+                f" Text that holds {delimiter!r} needs double quotes around it."
+                if len(cells) > len(names)
+                else ""
             )
             bad_rows.report(
                 BadRow(f"{place}: {len(cells)} cells where there are {len(names)} columns.{hint}")

@@ -4,7 +4,6 @@ import json
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 from ..errors import UserError
 from .cells import Row, column_key
@@ -30,7 +29,7 @@ def read_json(path: Path, encoding: str, bad_rows: BadRows) -> Iterator[Row]:
             yield as_row(f"{path}, record {number}", record)
 
 
-def as_row(place: str, record: Any) -> Row:
+def as_row(place: str, record: object) -> Row:
     if not isinstance(record, dict):
         raise BadRow(f"{place}: a row must be a JSON object with named fields.")
     cells = {column_key(name): value for name, value in record.items()}
@@ -49,7 +48,7 @@ def _has_a_row_a_line(path: Path, encoding: str) -> bool:
     return len(lines) == 2 and all(line.startswith("{") for line in lines) and lines[0].endswith("}")
 
 
-def _parse(text: str, path: Path, first_line: int) -> Any:
+def _parse(text: str, path: Path, first_line: int) -> object:
     too_deep = BadRow(f"{path}, line {first_line}: JSON may be nested {MAX_NESTING} levels deep, no more.")
     try:
         value = json.loads(text.rstrip())
@@ -73,7 +72,7 @@ def _parse(text: str, path: Path, first_line: int) -> Any:
     raise too_deep
 
 
-def _records(value: Any) -> list[Any]:
+def _records(value: object) -> list:
     if not isinstance(value, dict):
         return value if isinstance(value, list) else [value]
     data = as_row("", value).cells.get("data")

@@ -5,7 +5,7 @@ import json
 from collections.abc import Mapping, Sequence
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import datasets
 import numpy as np
@@ -14,26 +14,29 @@ import torch
 
 DIGEST_ROWS = 2000
 
+Rows: TypeAlias = Any  # a data set: whatever can be indexed or iterated
 
-def is_stream(dataset: Any) -> bool:
+
+def is_stream(dataset: Rows) -> bool:
     streams = torch.utils.data.IterableDataset | datasets.IterableDataset
     return isinstance(dataset, streams) or not hasattr(dataset, "__getitem__")
 
 
-def size(dataset: Any) -> int | None:
+def size(dataset: Rows) -> int | None:
     try:
         return len(dataset)
     except TypeError:
         return None
 
 
-def fetch(dataset: Any, numbers: Sequence[int]) -> list[Any]:
+def fetch(dataset: Rows, numbers: Sequence[int]) -> list:
     if hasattr(dataset, "__getitems__"):
         return dataset.__getitems__(list(numbers))
     return [dataset[number] for number in numbers]
 
 
-def head(dataset: Any, count: int) -> Any:
+def head(dataset: Rows, count: int) -> Rows:
+    """The first rows: a `datasets.Dataset` of one of those, and otherwise a list."""
     if isinstance(dataset, datasets.Dataset):
         return dataset.select(range(min(count, len(dataset))))
     if is_stream(dataset):
@@ -41,11 +44,11 @@ def head(dataset: Any, count: int) -> Any:
     return fetch(dataset, range(min(count, len(dataset))))
 
 
-def length(row: Any) -> int:
+def length(row: object) -> int:
     return len(row.get("input_ids", ())) if isinstance(row, Mapping) else 0
 
 
-def lengths(dataset: Any) -> np.ndarray:
+def lengths(dataset: Rows) -> np.ndarray:
     """Each row's token count. They are all 0 where finding out would mean loading every row."""
     if isinstance(dataset, datasets.Dataset) and "input_ids" in dataset.column_names and len(dataset):
         tables = dataset.select_columns("input_ids").with_format("arrow").iter(batch_size=10_000)
@@ -55,7 +58,7 @@ def lengths(dataset: Any) -> np.ndarray:
     return np.zeros(len(dataset), dtype=int)
 
 
-def digest(value: Any) -> str:
+def digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, default=_plain).encode()).hexdigest()[:16]
 
 
@@ -64,7 +67,7 @@ def file_digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     if isinstance(value, Mapping):
         return dict(value)
     if isinstance(value, torch.Tensor):
@@ -74,7 +77,7 @@ def _plain(value: Any) -> Any:
     return type(value).__name__
 
 
-def fingerprint(dataset: Any) -> str:
+def fingerprint(dataset: Rows) -> str:
     """A quick digest of a data set: its size, and rows from all over it. Streams are not read."""
     if dataset is None or is_stream(dataset):
         return digest(size(dataset))

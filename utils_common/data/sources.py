@@ -1,16 +1,16 @@
 """From the data flags to rows, whether they are in files, in a folder or on the hub."""
 
 import json
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import datasets
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from .. import private
 from ..arguments import TrainingArguments
 from ..errors import UserError
 from ..flags import DataArguments, ModelArguments, split_commas
@@ -18,6 +18,7 @@ from . import rows
 from .cells import Row, column_key
 from .csv_files import Layout, read_csv
 from .json_files import as_row, read_json
+from .rows import Rows
 from .text_files import BadRows, kind_of, read_lines
 
 HUB_OWNERS = {"squad": "rajpurkar", "squad_v2": "rajpurkar", "glue": "nyu-mll", "wikitext": "Salesforce"}
@@ -36,7 +37,7 @@ class Source:
     name: str
     paths: list[Path] = field(default_factory=list)
     layout: Layout = Layout()
-    dataset: Any = None
+    dataset: Rows = None
 
     @cached_property
     def digest(self) -> str:
@@ -44,7 +45,7 @@ class Source:
             digests = [rows.file_digest(path) for path in self.paths]
             return digests[0] if len(digests) == 1 else rows.digest(digests)
         if isinstance(self.dataset, datasets.Dataset):
-            return self.dataset._fingerprint
+            return private.fingerprint(self.dataset)
         return rows.digest(
             [self.dataset.info.dataset_name, self.dataset.config_name, str(self.dataset.split)]
         )
@@ -83,7 +84,7 @@ class Source:
         return (read_lines(path, self.layout.encoding, TEXT_PART_CHARACTERS) for path in self.paths)
 
 
-def _numbered(name: str, records: Any) -> Iterator[Row]:
+def _numbered(name: str, records: Iterable[object]) -> Iterator[Row]:
     return (as_row(f"{name}, row {number}", record) for number, record in enumerate(records, start=1))
 
 
@@ -109,7 +110,8 @@ def file_source(name: str | Path, layout: Layout) -> Source:
     if (path / "state.json").is_file():  # a folder from Dataset.save_to_disk
         return _saved_source(path)
     if not path.is_file():
-        raise UserError(f"There is no file {path}." + " Give a folder as --dataset_name." * path.is_dir())
+        hint = " Give a folder as --dataset_name." if path.is_dir() else ""
+        raise UserError(f"There is no file {path}.{hint}")
     return Source(str(path), [path], layout)
 
 
@@ -177,7 +179,7 @@ def find_sources(
             other = f"--{split}_split_name (there is: {', '.join(dataset)})" if dataset else "--dataset_name"
             raise UserError(f"This run needs {split} data. Give --{split}_file, or {other}.")
         sources[split] = source
-        args.provenance["data"][split] = source.digest
+        args.provenance.data[split] = source.digest
     return sources
 
 

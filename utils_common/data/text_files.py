@@ -1,17 +1,14 @@
 """Lines of a text file, the limits on them, and what happens to a bad row."""
 
 import gzip
-import re
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
 
 from ..errors import UserError
 
 MAX_ROW_CHARACTERS = 10_000_000
-NOT_TEXT = re.compile("[\0\ud800-\udfff]")  # what undecodable bytes, and UTF-16 read as UTF-8, turn into
 
 
 class BadRow(UserError):
@@ -48,29 +45,21 @@ def kind_of(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def _open(path: Path, encoding: str) -> IO[str]:
-    # Undecodable bytes are let through here, so that the message can name their line.
-    if path.suffix.lower() == ".gz":
-        return gzip.open(path, "rt", encoding=encoding, errors="surrogateescape")
-    return path.open(encoding=encoding, errors="surrogateescape")
-
-
 def read_lines(path: Path, encoding: str, limit: int = MAX_ROW_CHARACTERS) -> Iterator[str]:
     """Lines that end in \\n, however the file ends them. One longer than `limit` comes in parts."""
-    number = 1
+    opener = gzip.open if path.suffix.lower() == ".gz" else open
     try:
-        with _open(path, encoding) as file:
+        with opener(path, "rt", encoding=encoding) as file:
             line = file.readline(limit).removeprefix("\ufeff")
+            if "\0" in line:  # UTF-16 with no byte-order mark is valid UTF-8
+                raise UnicodeError
             while line:
-                if NOT_TEXT.search(line):
-                    raise UnicodeError
                 yield line
-                number += line.endswith("\n")
                 line = file.readline(limit)
     except UnicodeError:
         raise UserError(
-            f"{path}, line {number}: this is not {encoding} text, or holds a NUL. Save the file as UTF-8, "
-            "or name its encoding, as in --encoding cp1252 or --encoding utf-16."
+            f"{path} is not {encoding} text. Save it as UTF-8, or name its encoding, as in "
+            "--encoding cp1252 or --encoding utf-16."
         ) from None
     except LookupError:
         raise UserError(f"--encoding: there is no encoding called {encoding}.") from None

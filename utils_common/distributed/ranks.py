@@ -6,7 +6,7 @@ import sys
 import time
 import traceback
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -15,10 +15,12 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from .. import private
 from ..errors import RankFailure, UserError
 from .watchdog import Watchdog
 
 T = TypeVar("T")
+Group = dist.ProcessGroup | None
 
 PREPROCESSING_TIMEOUT = timedelta(days=7)
 
@@ -28,8 +30,8 @@ class _Job:
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     store: Any = None
     # Two gloo groups carry Python objects, so that no message waits for, or stops, a GPU.
-    prompt: Any = None  # gives up after --ddp_timeout
-    patient: Any = None  # waits for preprocessing
+    prompt: Group = None  # gives up after --ddp_timeout
+    patient: Group = None  # waits for preprocessing
     timeout: float | None = None
     watchdog: Watchdog | None = None
     watches: int = 0
@@ -80,7 +82,7 @@ def join(backend: str | None = None, timeout: float | None = None) -> None:
 def _connect(backend: str | None) -> None:
     _job.id = uuid.uuid4().hex  # forked ranks would share their parent's
     if dist.is_initialized():
-        _job.store = dist.distributed_c10d._get_default_store()
+        _job.store = private.default_store()
     else:
         store, my_rank, size = next(dist.rendezvous("env://"))
         _job.store = dist.PrefixStore(_name_attempt(store, my_rank, size), store)
@@ -119,14 +121,14 @@ def _leave() -> None:
         dist.destroy_process_group()
 
 
-def _gather(value: T, group: Any) -> list[T]:
+def _gather(value: T, group: Group) -> list[T]:
     values = [value] * world_size()
     if len(values) > 1:
         dist.all_gather_object(values, value, group=group)
     return values
 
 
-def _group() -> Any:
+def _group() -> Group:
     if _job.in_turn:
         raise UserError(
             "Ranks take turns inside rank_zero_first() and compute_metrics, so they cannot train, "
@@ -147,7 +149,7 @@ def broadcast(value: T, source: int) -> T:
     return box[0]
 
 
-def require_same(digests: list[Any], what: str) -> None:
+def require_same(digests: Sequence[object], what: str) -> None:
     odd = [number for number, digest in enumerate(digests) if digest != digests[0]]
     if odd:
         raise UserError(
@@ -185,7 +187,7 @@ def _disk_turn() -> int:
 
 
 @contextmanager
-def _in_turns(my_turn: int, turns: int, group: Any) -> Iterator[None]:
+def _in_turns(my_turn: int, turns: int, group: Group) -> Iterator[None]:
     if world_size() == 1 or _job.in_turn:
         yield
         return
@@ -208,7 +210,7 @@ def _in_turns(my_turn: int, turns: int, group: Any) -> Iterator[None]:
             _end_turn(group)
 
 
-def _end_turn(group: Any) -> None:
+def _end_turn(group: Group) -> None:
     failures: list[Exception | None] = _gather(None, group)
     for failure in failures:
         if failure is not None:
@@ -239,12 +241,17 @@ def watched() -> Iterator[Watchdog | None]:
         _job.watchdog = None
 
 
+def whole(tensor: torch.Tensor) -> torch.Tensor:
+    """A tensor that FSDP may have spread over the ranks, in full on each of them."""
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+
+
 def unsharded(tensor: Any) -> Any:
     """The whole of a tensor that FSDP has sharded, on the CPU of each rank that may write it."""
     if not hasattr(tensor, "full_tensor"):
         return tensor
-    whole = tensor.detach().to(tensor.device_mesh.device_type).full_tensor()
-    return whole.cpu() if local_rank() == 0 else None
+    full = whole(tensor.detach().to(tensor.device_mesh.device_type))
+    return full.cpu() if local_rank() == 0 else None
 
 
 def sharded_like(model_tensor: Any, whole: torch.Tensor) -> torch.Tensor:

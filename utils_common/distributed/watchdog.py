@@ -9,7 +9,9 @@ import time
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, NoReturn
+from typing import NoReturn
+
+from torch.distributed import Store
 
 POLL_SECONDS = 0.5
 ROLL_CALL_SECONDS = 3
@@ -30,7 +32,7 @@ def _end_process(reason: str, code: int) -> NoReturn:
 class Watchdog:
     """Listens on the job's key-value store for an alarm from any rank, on any node."""
 
-    def __init__(self, store: Any, rank: int, world_size: int) -> None:
+    def __init__(self, store: Store, rank: int, world_size: int) -> None:
         self.store, self.rank, self.world_size = store, rank, world_size
         self.stopped = threading.Event()
         threading.Thread(target=self._listen, daemon=True).start()

@@ -7,7 +7,6 @@ import time
 from collections.abc import Iterable, Sequence
 from numbers import Real
 from pathlib import Path
-from typing import Any
 
 from tensorboard.backend.event_processing.event_file_loader import RawEventFileLoader
 from tensorboard.compat.proto.event_pb2 import Event
@@ -29,7 +28,7 @@ def tag_of(key: str) -> str:
     return f"{section}/{name}"
 
 
-def as_text(value: Any) -> str:
+def as_text(value: object) -> str:
     """Escape all that Markdown or HTML could act on. Long lines would squeeze the other columns."""
     lines = textwrap.wrap(str(value), CELL_WIDTH)
     return "<br>".join(
@@ -42,7 +41,7 @@ class Board:
 
     def __init__(self, args: TrainingArguments) -> None:
         self.enabled = "tensorboard" in (args.report_to or ()) and ranks.rank() == 0
-        self.output_dir = Path(args.output_dir)
+        self.output_dir = args.output_path
         self.root = Path(os.getenv("TENSORBOARD_LOGGING_DIR") or self.output_dir / "runs").expanduser()
         self.path: Path | None = None
 
@@ -63,17 +62,19 @@ class Board:
         for path in old_files:
             path.unlink()
 
-    def add_scalars(self, scalars: dict[str, Any], step: int) -> None:
+    def add_scalars(self, scalars: dict[str, float], step: int) -> None:
         self._add(
             [summary.scalar(tag, value) for tag, value in scalars.items() if isinstance(value, Real)], step
         )
 
-    def add_table(self, tag: str, header: Sequence[Any], lines: Iterable[Sequence[Any]], step: int) -> None:
+    def add_table(
+        self, tag: str, header: Sequence[object], lines: Iterable[Sequence[object]], step: int
+    ) -> None:
         table = [[as_text(cell) for cell in line] for line in (header, *lines)]
         table.insert(1, ["---"] * len(header))
         self._add([summary.text(tag, "\n".join(f"| {' | '.join(line)} |" for line in table))], step)
 
-    def _add(self, summaries: list[Any], step: int) -> None:
+    def _add(self, summaries: list, step: int) -> None:
         if not self.enabled:
             return
         if self.path is None:  # no training here, so these points belong on no training curve
@@ -86,7 +87,7 @@ class Board:
             files.claim(self.output_dir, self.path)
         self._write([Event(wall_time=time.time(), file_version="brain.Event:2")])
 
-    def _write(self, events: Iterable[Any]) -> None:
+    def _write(self, events: Iterable[Event]) -> None:
         assert self.path is not None
         with files.writing(self.path), self.path.open("ab") as file:
             writer = RecordWriter(file)

@@ -5,8 +5,8 @@ import inspect
 import shutil
 import tempfile
 from pathlib import Path
-from typing import Any
 
+import torch
 import transformers
 from transformers.modelcard import TrainingSummary
 
@@ -31,11 +31,13 @@ def redirect_to_scratch(args: TrainingArguments) -> None:
     args.early_stopping_patience = None
 
 
-def log_training_plan(args: TrainingArguments, state: Any, model: Any, checkpoint: Path | None) -> None:
+def log_training_plan(
+    args: TrainingArguments, steps: int, model: torch.nn.Module, checkpoint: Path | None
+) -> None:
     split = (ranks.world_size(), args.per_device_train_batch_size, args.gradient_accumulation_steps)
-    plan = {
+    plan: dict[str, object] = {
         "global batch": "{} = {} ranks x {} rows x {} accumulated".format(args.global_batch_size, *split),
-        "steps": state.max_steps,
+        "steps": steps,
         "trained weights": sum(weight.numel() for weight in model.parameters() if weight.requires_grad),
         "mixed precision": args.mixed_precision,
     }
@@ -51,8 +53,8 @@ class OutputFolder:
 
     def __init__(self, args: TrainingArguments) -> None:
         self.args = args
-        self.path = Path(args.output_dir)
-        self.results: dict[str, Any] = {}
+        self.path = args.output_path
+        self.results: dict[str, object] = {}
         self.written: list[str] = []
         self.has_model = False
 
@@ -61,11 +63,11 @@ class OutputFolder:
             files.write_text(self.path, name, text)
             self.written.append(name)
 
-    def write_json(self, name: str, value: Any) -> None:
+    def write_json(self, name: str, value: object) -> None:
         if ranks.rank() == 0:
             self.write_text(name, files.to_json(value))
 
-    def write_results(self, split: str, metrics: dict[str, Any], combined: bool) -> None:
+    def write_results(self, split: str, metrics: dict[str, object], combined: bool) -> None:
         self.results |= metrics
         if ranks.rank() != 0:
             return
@@ -81,7 +83,7 @@ class OutputFolder:
         if ranks.rank() == 0:
             run_folder.write_record(self.args, "eval")
 
-    def write_model_card(self, trainer: Any, *details: Any, **keywords: Any) -> None:
+    def write_model_card(self, trainer: transformers.Trainer, *details: object, **keywords: object) -> None:
         card = self.path / "README.md"
         if ranks.rank() != 0:
             return
@@ -104,7 +106,7 @@ class OutputFolder:
             key: value for key, value in self.results.items() if not any(word in key for word in NOT_SCORES)
         }
         log_table("Results", scores)
-        paths: dict[str, Any] = {"model": self.path} if self.has_model else {}
+        paths: dict[str, object] = {"model": self.path} if self.has_model else {}
         paths["all results"] = self.path / "all_results.json"
         for name in self.written:
             if not name.endswith("_results.json"):

@@ -6,7 +6,6 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -17,7 +16,8 @@ from . import files
 
 FORMAT = 1
 INDEX = "checkpoint.json"
-OPTIMIZER = "optimizer.pt"
+STATE = "trainer_state.json"
+OPTIMIZER, SCHEDULER, SCALER = "optimizer.pt", "scheduler.pt", "scaler.pt"
 SEND_BYTES = 64 << 20
 
 
@@ -31,7 +31,7 @@ def find(output_dir: Path) -> dict[int, Path]:
     return dict(sorted((int(path.name.split("-")[1]), path) for path in named))
 
 
-def read_index(path: Path) -> dict[str, Any] | None:
+def read_index(path: Path) -> dict | None:
     """The checkpoint's index, if all the files that it lists are there in full."""
     try:
         index = files.read_json(path / INDEX)
@@ -46,19 +46,19 @@ def is_resumable(path: Path) -> bool:
 
 
 @contextmanager
-def new_checkpoint(path: Path, index: dict[str, Any]) -> Iterator[Path]:
+def new_checkpoint(path: Path, index: dict) -> Iterator[Path]:
     """Yield an empty folder, which becomes `path` only if the block completes."""
     with files.writing(path), files.staging(path.parent) as stage:
         yield stage
         sizes = {str(file.relative_to(stage)): file.stat().st_size for file in files.files_in(stage)}
-        index = {"format": FORMAT, "saved_at": time.time(), **index, "sizes": sizes}
+        index = {"format": FORMAT, **index, "sizes": sizes}
         (stage / INDEX).write_text(files.to_json(index), encoding="utf-8")
         files.sync(*files.files_in(stage), stage)
         stage.rename(path)
         files.sync(path.parent)
 
 
-def save_object(value: Any, path: Path) -> None:
+def save_object(value: object, path: Path) -> None:
     with path.open("wb") as file:
         try:
             torch.save(value, file)
@@ -85,7 +85,7 @@ def set_aside(path: Path) -> None:
 @contextmanager
 def on_every_node(path: Path) -> Iterator[Path]:
     """Yield a folder from which this rank can read the checkpoint. Any one node may hold it."""
-    state = path / "trainer_state.json"
+    state = path / STATE
     damaged = (path / INDEX).exists() and read_index(path) is None
     views = ranks.gather(rows.file_digest(state) if state.is_file() and not damaged else None)
     source = next((rank for rank, view in enumerate(views) if view), None)

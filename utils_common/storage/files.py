@@ -15,7 +15,7 @@ PARTIAL = ".partial-"
 MANIFEST = ".everyrank_files"
 
 
-def to_json(value: Any) -> str:
+def to_json(value: object) -> str:
     return json.dumps(value, indent=2, ensure_ascii=False, default=str) + "\n"
 
 

@@ -1,33 +1,22 @@
 """Whether training starts, resumes or is refused, given what the output folder already holds."""
 
-import dataclasses
-import json
 import platform
 import shutil
 from importlib import metadata
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from transformers import TrainerState
 
 from ..arguments import TrainingArguments
-from ..data import rows
 from ..distributed import ranks
 from ..errors import UserError
 from . import checkpoints, files
+from .identity import RUN_LENGTH, Identity, differences
 
 FORMAT = 1
 RECORD = "run_record.json"
 LIBRARIES = {"everyrank", "torch", "transformers", "tokenizers", "accelerate", "datasets", "evaluate", "peft"}
-RUN_LENGTH = {"max_steps", "num_train_epochs"}
-
-# The arguments that decide which model a run ends with. The rest may change between restarts.
-DECISIVE = RUN_LENGTH | {
-    *("seed", "data_seed", "global_batch_size", "train_sampling_strategy", "dataloader_drop_last"),
-    *("learning_rate", "lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps", "max_grad_norm"),
-    *("optim", "optim_args", "optim_target_modules", "weight_decay"),
-    *("adam_beta1", "adam_beta2", "adam_epsilon"),
-    *("label_smoothing_factor", "neftune_noise_alpha", "mixed_precision"),
-    *("load_best_model_at_end", "metric_for_best_model", "greater_is_better", "early_stopping_patience"),
-}
 
 
 class Start(NamedTuple):
@@ -39,41 +28,10 @@ class Start(NamedTuple):
 class _View(NamedTuple):
     """What one rank sees in its output folder."""
 
-    record: dict[str, Any] | None
+    record: dict | None
     resumable: list[int]
     has_checkpoints: bool
     has_model: bool
-
-
-def describe_run(
-    args: TrainingArguments, model: Any, train_dataset: Any, eval_dataset: Any
-) -> dict[str, Any]:
-    """What must be equal for two launches to be the same run."""
-    ours = {field.name for field in dataclasses.fields(TrainingArguments)}
-    added = {field.name for field in dataclasses.fields(args) if "token" not in field.name.split("_")} - ours
-    identity = {name: getattr(args, name) for name in sorted(DECISIVE | added)} | args.provenance["task"]
-    identity["model"] = rows.digest(
-        [(name, tuple(weight.shape), weight.requires_grad) for name, weight in model.named_parameters()]
-    )
-    for split, dataset in (("train", train_dataset), ("validation", eval_dataset)):
-        # A file's digest is exact. The fingerprint also covers preprocessing, and data from elsewhere.
-        identity[f"{split} data"] = rows.digest(
-            [args.provenance["data"].get(split), rows.fingerprint(dataset)]
-        )
-    identities = ranks.gather(json.loads(files.to_json(identity)))
-    ranks.require_same([identity["train data"] for identity in identities], "training data")
-    return identities[0]
-
-
-def differences(old: dict[str, Any], new: dict[str, Any], ignore: set[str] | None = None) -> str:
-    """Settings that only one side knows come from another release, and do not count."""
-    names = [name for name in new if name in old and old[name] != new[name] and name not in (ignore or ())]
-    return "; ".join(
-        f"the {name} differs"
-        if name == "model" or " " in name
-        else f"{name} was {old[name]}, now {new[name]}"
-        for name in names
-    )
 
 
 def _look(folder: Path) -> _View:
@@ -86,9 +44,9 @@ def _look(folder: Path) -> _View:
     )
 
 
-def decide(args: TrainingArguments, identity: dict[str, Any], resume: str | bool | None) -> Start:
+def decide(args: TrainingArguments, identity: Identity, resume: str | bool | None) -> Start:
     """Look at the folder on every node, and change nothing. All ranks reach the same answer."""
-    folder = Path(args.output_dir)
+    folder = args.output_path
     views = ranks.gather(_look(folder))
     records = [view.record for view in views if view.record]
     finished = any(record["finished"] for record in records)
@@ -113,7 +71,9 @@ def decide(args: TrainingArguments, identity: dict[str, Any], resume: str | bool
     if finished:
         obstacle = "a finished run"
     elif restart:
-        obstacle = "checkpoints that cannot be resumed (--save_only_model, or damaged)" * has_checkpoints
+        obstacle = (
+            "checkpoints that cannot be resumed (--save_only_model, or damaged)" if has_checkpoints else ""
+        )
     elif has_checkpoints or any(view.has_model for view in views):
         obstacle = f"a run with other settings ({changes})" if records else "a model from another program"
     else:
@@ -126,7 +86,7 @@ def decide(args: TrainingArguments, identity: dict[str, Any], resume: str | bool
     return Start(asked, clear=bool(obstacle), asked_for=asked_for)
 
 
-def check_resumable(folder: Path, name: Path, identity: dict[str, Any]) -> dict[str, Any]:
+def check_resumable(folder: Path, name: Path, identity: Identity) -> dict:
     """The index of the checkpoint in `folder`, which is empty if another program wrote it."""
     if not (folder / checkpoints.OPTIMIZER).exists():
         raise UserError(f"{name} has no optimiser state. To start from it, give it as --model_name_or_path.")
@@ -139,13 +99,13 @@ def check_resumable(folder: Path, name: Path, identity: dict[str, Any]) -> dict[
     return index
 
 
-def find_best(args: TrainingArguments, state: Any, resumed_from: Path) -> str | None:
+def find_best(args: TrainingArguments, state: TrainerState, resumed_from: Path) -> str | None:
     """Where the best checkpoint so far is now. Its folder may have moved, or be on another node."""
     if state.best_global_step is None:
         return None
     places = [
         checkpoints.path_of(folder, state.best_global_step)
-        for folder in (resumed_from.parent, Path(args.output_dir))
+        for folder in (resumed_from.parent, args.output_path)
     ]
     places += [Path(state.best_model_checkpoint)] if state.best_model_checkpoint else []
     found = next((place for place in places if place.is_dir()), None)
@@ -156,9 +116,9 @@ def find_best(args: TrainingArguments, state: Any, resumed_from: Path) -> str | 
     return None
 
 
-def begin(args: TrainingArguments, identity: dict[str, Any], start: Start, step: int) -> None:
+def begin(args: TrainingArguments, identity: Identity, start: Start, step: int) -> None:
     """Make the folder this run's, at `step`."""
-    folder = Path(args.output_dir)
+    folder = args.output_path
     with ranks.disk_by_disk(), files.writing(folder / RECORD):
         if ranks.local_rank() == 0 and folder.exists():
             _tidy(folder, step, start.clear)
@@ -180,9 +140,9 @@ def _tidy(folder: Path, step: int, clear: bool) -> None:
             path.unlink(missing_ok=True)
 
 
-def write_record(args: TrainingArguments, kind: str, **facts: Any) -> None:
+def write_record(args: TrainingArguments, kind: str, **facts: object) -> None:
     """Write `<kind>_record.json` and, for a script, the settings file that repeats the run."""
-    folder = Path(args.output_dir)
+    folder = args.output_path
     versions = {
         item.name: item.version for name in sorted(LIBRARIES) for item in metadata.distributions(name=name)
     }
@@ -190,16 +150,16 @@ def write_record(args: TrainingArguments, kind: str, **facts: Any) -> None:
         "format": FORMAT,
         **facts,
         "processes": ranks.world_size(),
-        "data": args.provenance["data"],
+        "data": args.provenance.data,
         "versions": {"python": platform.python_version(), **versions},
     }
     files.write_text(folder, f"{kind}_record.json", files.to_json(record))
-    if args.provenance["settings"]:
-        files.write_text(folder, f"{kind}_settings.json", files.to_json(args.provenance["settings"]))
+    if args.provenance.settings:
+        files.write_text(folder, f"{kind}_settings.json", files.to_json(args.provenance.settings))
 
 
 def mark_finished(args: TrainingArguments, best_step: int | None) -> None:
-    folder = Path(args.output_dir)
+    folder = args.output_path
     with ranks.disk_by_disk():
         if args.should_save:
             files.write_text(

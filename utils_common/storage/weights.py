@@ -1,40 +1,47 @@
 """Saving and restoring weights and optimiser state, alike for plain, compiled, LoRA and FSDP models."""
 
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import safetensors.torch
 import torch
-from torch.utils._pytree import tree_map
+from torch.distributed.fsdp import FSDPModule
+from torch.nn import Module
 from transformers import PreTrainedModel
 
+from .. import private
 from ..distributed import ranks
 from ..errors import UserError
+
+if TYPE_CHECKING:
+    from peft import PeftModel
+
+Tensors = dict[str, torch.Tensor]
 
 ADAPTER_TASK_CONFIG = "task_config.json"  # as config.json, it would make the adapter look like a whole model
 
 
-def is_peft(model: Any) -> bool:
+def is_peft(model: Module) -> TypeGuard["PeftModel"]:
     return hasattr(model, "peft_config") and hasattr(model, "get_base_model")
 
 
-def unwrap(model: Any) -> Any:
+def unwrap(model: Module) -> Module:
     """The model inside torch.compile and DistributedDataParallel."""
     while True:
-        if "_orig_mod" in model._modules:
-            model = model._orig_mod
+        if private.COMPILED in dict(model.named_children()):
+            model = model.get_submodule(private.COMPILED)
         elif isinstance(model, torch.nn.parallel.DistributedDataParallel | torch.nn.DataParallel):
             model = model.module
         else:
             return model
 
 
-def core(model: Any) -> Any:
+def core(model: Module) -> Any:
     """The transformers model inside any wrapper, or else the model itself."""
     return next((part for part in model.modules() if isinstance(part, PreTrainedModel)), unwrap(model))
 
 
-def align(model: Any) -> None:
+def align(model: Module) -> None:
     """Copy weights out of the file that they are mapped from, where they sit at odd addresses.
 
     A CPU's matrix kernels round by the address, so a reloaded model would differ in the last digit.
@@ -44,20 +51,20 @@ def align(model: Any) -> None:
             weight.data = weight.data.clone()
 
 
-def reshard(model: Any) -> None:
+def reshard(model: Module) -> None:
     """FSDP keeps some gathered weights after a forward pass. They would hide the shards."""
     for module in model.modules():
-        if hasattr(module, "reshard"):
+        if isinstance(module, FSDPModule):
             module.reshard()
 
 
-def _live_tensors(model: Any) -> dict[str, torch.Tensor]:
+def _live_tensors(model: Module) -> Tensors:
     reshard(model)
     state = unwrap(model).state_dict(keep_vars=True)
-    return {name.replace("_orig_mod.", ""): tensor for name, tensor in state.items()}
+    return {name.replace(f"{private.COMPILED}.", ""): tensor for name, tensor in state.items()}
 
 
-def gather_weights(model: Any) -> dict[str, Any]:
+def gather_weights(model: Module) -> Tensors:
     """All ranks must call this. Tied weights stay tied."""
     tensors = _live_tensors(model)
     distinct = {id(tensor): tensor for tensor in tensors.values()}
@@ -65,11 +72,11 @@ def gather_weights(model: Any) -> dict[str, Any]:
     return {name: whole[id(tensor)] for name, tensor in tensors.items()}
 
 
-def save_weights(model: Any, weights: dict[str, Any], folder: Path, original_names: bool) -> None:
+def save_weights(model: Module, weights: Tensors, folder: Path, original_names: bool) -> None:
     """A checkpoint keeps the names in memory, which a model's original format may not have."""
     model = unwrap(model)
     if is_peft(model):
-        model.save_pretrained(folder, state_dict=weights)
+        model.save_pretrained(str(folder), state_dict=weights)
         (folder / "README.md").unlink(missing_ok=True)  # an empty template; the Trainer writes the card
         inner = core(model)
         inner.config.architectures = [type(inner).__name__.removeprefix("FSDP")]
@@ -82,7 +89,7 @@ def save_weights(model: Any, weights: dict[str, Any], folder: Path, original_nam
 
 
 @torch.no_grad()
-def load_weights(model: Any, folder: Path) -> None:
+def load_weights(model: Module, folder: Path) -> None:
     """Restore every tensor, or fail."""
     tensors = _live_tensors(model)
     if is_peft(unwrap(model)):
@@ -100,7 +107,7 @@ def load_weights(model: Any, folder: Path) -> None:
                 if tuple(saved.get_slice(name).get_shape()) == tensor.shape:
                     tensor.copy_(ranks.sharded_like(tensor, saved.get_tensor(name)))
                     restored.add(id(tensor))
-    unsaved = getattr(core(model), "_keys_to_ignore_on_save", None) or ()
+    unsaved = private.weights_never_saved(core(model))
     missing = [name for name, tensor in tensors.items() if id(tensor) not in restored and name not in unsaved]
     if missing:
         raise UserError(
@@ -109,12 +116,12 @@ def load_weights(model: Any, folder: Path) -> None:
         )
 
 
-def gather_optimizer(optimizer: Any) -> dict[str, Any]:
+def gather_optimizer(optimizer: torch.optim.Optimizer) -> dict:
     """All ranks must call this. The result does not depend on how the model is sharded."""
-    return tree_map(ranks.unsharded, optimizer.state_dict())
+    return private.tree_map(ranks.unsharded, optimizer.state_dict())
 
 
-def load_optimizer(optimizer: Any, path: Path) -> None:
+def load_optimizer(optimizer: torch.optim.Optimizer, path: Path) -> None:
     saved = torch.load(path, map_location="cpu", weights_only=True)
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     for number, state in saved["state"].items():

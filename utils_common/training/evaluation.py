@@ -1,179 +1,144 @@
-"""The evaluating half of the Trainer: shard, reduce each batch, gather once, score on every rank."""
+"""Evaluation: shard the rows, reduce each batch, gather once, and score on every rank."""
 
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import nullcontext, suppress
-from typing import Any
+from typing import TYPE_CHECKING
 
+import datasets
 import numpy as np
 import torch
-import transformers
-from transformers.trainer_utils import EvalLoopOutput, PredictionOutput
+from transformers import EvalPrediction
+from transformers.trainer_utils import EvalLoopOutput
 
 from .. import console
-from ..batching import batches
-from ..batching.loaders import Buckets, EvalLoader
-from ..collate import IGNORE
-from ..console import log
+from ..batching.loaders import EvalLoader
+from ..collate import count_tokens, to_device
 from ..data import rows
+from ..data.rows import Rows
 from ..distributed import ranks
 from ..errors import UserError
 from ..storage import weights
 from . import records
-from .internals import TrainerInternals, count_tokens
+
+if TYPE_CHECKING:
+    from .trainer import Trainer
 
 METRIC_SAMPLE_ROWS = 32
 
 
-class Evaluator(TrainerInternals):
-    predicts_next_token = False
-    _sampling = False
-    _eval_speed: float | None = None  # real tokens a second, until `log` takes it
+class Evaluation:
+    def __init__(self, trainer: "Trainer") -> None:
+        self.trainer, self.args = trainer, trainer.args
 
-    def count_targets(self, inputs: Mapping[str, Any]) -> Any:
-        """How many things a batch's loss is the mean of: its labelled tokens, or else its rows."""
-        labels = inputs.get("shift_labels", inputs.get("labels"))
-        if not torch.is_tensor(labels) or labels.is_floating_point():
-            return len(next(value for value in inputs.values() if torch.is_tensor(value) and value.ndim))
-        if self.predicts_next_token and "shift_labels" not in inputs:
-            labels = labels[..., 1:]
-        return (labels != IGNORE).sum()
-
-    def post_process(self, dataset: Any, predictions: Any, labels: Any) -> tuple[Any, Any]:
-        """Given all rows' outputs in input order, return the predictions and labels to score."""
-        return predictions, labels
-
-    @property
-    def is_compiled(self) -> bool:
-        return self.args.torch_compile or any("_orig_mod" in part._modules for part in self.model.modules())
-
-    @property
-    def batch_device(self) -> batches.Device:
-        if self.is_compiled:  # each further size of batch would be a further graph
-            return batches.WHOLE_BATCHES
-        return batches.CPU if self.args.device.type == "cpu" else batches.GPU
-
-    def _buckets(self) -> Buckets | None:
-        config = getattr(weights.core(self.model), "config", None)
-        pads_right = getattr(self.processing_class, "padding_side", "right") == "right"
-        if not self.is_compiled or not pads_right or config is None:
-            return None
-        limit = getattr(config, "max_position_embeddings", None) or sys.maxsize
-        return Buckets(getattr(config, "pad_token_id", None) or 0, limit)
-
-    def get_eval_dataloader(self, eval_dataset: Any = None) -> EvalLoader:
-        if isinstance(eval_dataset, str):
-            eval_dataset = self.eval_dataset[eval_dataset]
-        return self.get_test_dataloader(self.eval_dataset if eval_dataset is None else eval_dataset)
-
-    def get_test_dataloader(self, test_dataset: Any) -> EvalLoader:
-        if test_dataset is None:
-            raise UserError("Evaluation needs an eval_dataset.")
-        loader = EvalLoader(*self.without_unused_columns(test_dataset), self.args, self._buckets())
-        loader.in_lockstep, loader.all_columns = self.is_fsdp_enabled, test_dataset
-        loader.device = self.batch_device
-        return loader
-
-    def evaluation_loop(
+    def run(
         self,
-        dataloader: EvalLoader,
-        description: str,
-        prediction_loss_only: bool | None = None,
+        loader: EvalLoader,
+        phase: str,
+        prefix: str,
+        loss_only: bool,
         ignore_keys: list[str] | None = None,
-        metric_key_prefix: str = "eval",
+        is_sample: bool = False,
     ) -> EvalLoopOutput:
-        if not isinstance(dataloader, EvalLoader):
-            raise UserError("The evaluation loaders cannot be replaced: change the data set or the collator.")
-        loss_only = self.args.prediction_loss_only if prediction_loss_only is None else prediction_loss_only
-        self.callback_handler.eval_dataloader = dataloader
+        trainer = self.trainer
+        trainer.callback_handler.eval_dataloader = loader
         started = time.monotonic()
         with ranks.watched():
-            mine = self._make_records(dataloader, description, loss_only, ignore_keys)
-            result = records.merge(mine, dataloader.rows_read, dataloader.digest)
+            mine = self._make_records(loader, phase, loss_only, ignore_keys)
+            result = records.merge(mine, loader.rows_read, loader.digest)
             predictions, labels, inputs = result.per_row
+            metrics = {} if result.loss is None else {"loss": result.loss}
             if predictions is not None:
-                predictions, labels = self.post_process(dataloader.all_columns, predictions, labels)
-            metrics = {"loss": result.loss} if result.loss is not None else {}
+                predictions, labels = trainer.post_process(loader.all_columns, predictions, labels)
             metrics["samples"] = len(predictions) if isinstance(predictions, list) else result.rows
-            metrics |= self._score(predictions, labels, inputs)
-        self._eval_speed = result.tokens / (time.monotonic() - started)
-        prefix = f"{metric_key_prefix}_"
-        named = {prefix + key.removeprefix(prefix): value for key, value in metrics.items()}
-        return EvalLoopOutput(predictions, labels, named, metrics["samples"])
+            if predictions is not None and labels is not None:
+                metrics |= self._score(EvalPrediction(predictions, labels, inputs), is_sample)
+        if not is_sample:
+            trainer.reporter.count_evaluated(result.tokens, time.monotonic() - started)
+        named = {f"{prefix}_{key.removeprefix(f'{prefix}_')}": value for key, value in metrics.items()}
+        return EvalLoopOutput(predictions, labels, named, int(metrics["samples"]))
 
     @torch.no_grad()
     def _make_records(
-        self, loader: EvalLoader, phase: str, loss_only: bool, ignore_keys: Any
+        self, loader: EvalLoader, phase: str, loss_only: bool, ignore_keys: list[str] | None
     ) -> records.Store:
-        model = self.model_for_evaluation()
-        progress = console.Progress(self.args, phase, "inputs", loader.size)
-        mine = records.Store(self.args.device)
+        trainer, args = self.trainer, self.args
+        model = trainer.preparation.for_evaluation()
+        progress = console.Progress(args, phase, "inputs", loader.size)
+        mine = records.Store(args.device)
         for batch in loader.batches():
-            inputs = self.to_device(batch.inputs)
-            loss, logits, labels = self.prediction_step(model, inputs, loss_only, ignore_keys=ignore_keys)
-            if batch.counts:
-                if logits is not None and self.preprocess_logits_for_metrics is not None:
-                    logits = self.preprocess_logits_for_metrics(logits, labels)
-                wanted = "inputs" in self.args.include_for_metrics
+            inputs = to_device(batch.inputs, args)
+            loss, logits, labels = trainer.prediction_step(model, inputs, loss_only, ignore_keys=ignore_keys)
+            if not batch.is_filler:
+                if logits is not None and trainer.preprocess_logits_for_metrics is not None:
+                    logits = trainer.preprocess_logits_for_metrics(logits, labels)
+                wanted = "inputs" in args.include_for_metrics
                 main_input = batch.inputs[getattr(model, "main_input_name", "input_ids")] if wanted else None
                 loss, per_row = records.to_host((loss, (logits, labels, main_input)))
-                targets, tokens = int(self.count_targets(batch.inputs)), count_tokens(batch.inputs)
+                targets, tokens = trainer.targets_in(batch.inputs), count_tokens(batch.inputs)
                 mine.add(records.Record(batch.numbers, loss, targets, tokens, per_row))
             progress.advance(len(batch.numbers) * ranks.world_size())
-            self.control = self.callback_handler.on_prediction_step(self.args, self.state, self.control)
+            trainer.notify("on_prediction_step")
         progress.close()
         weights.reshard(model)
         return mine
 
-    def _score(self, predictions: Any, labels: Any, inputs: Any) -> dict[str, Any]:
-        if self.compute_metrics is None or predictions is None or labels is None:
+    def _score(self, result: EvalPrediction, is_sample: bool) -> dict[str, float]:
+        if self.trainer.compute_metrics is None:
             return {}
         # `evaluate` modules share a cache file unless they were told to stay in memory.
         turns = ranks.one_at_a_time() if "evaluate" in sys.modules else ranks.together()
         metrics = {}
         # Some metrics cannot be computed on a sample. A real fault comes back with the whole set.
-        with turns, suppress(Exception) if self._sampling else nullcontext():
-            metrics = self.compute_metrics(transformers.EvalPrediction(predictions, labels, inputs))
+        with turns, suppress(Exception) if is_sample else nullcontext():
+            metrics = self.trainer.compute_metrics(result)
         arrays = np.ndarray | np.generic | torch.Tensor
         metrics = {
             key: value.tolist() if isinstance(value, arrays) else value for key, value in metrics.items()
         }
         return ranks.gather(metrics)[0]  # a metric may be random, and ranks must not disagree
 
-    def predict(
-        self,
-        test_dataset: Any,
-        ignore_keys: list[str] | None = None,
-        metric_key_prefix: str = "test",
-        metric_key_suffix: str = "",
-    ) -> PredictionOutput:
-        output = super().predict(test_dataset, ignore_keys, metric_key_prefix)
-        metrics = {key + metric_key_suffix: value for key, value in output.metrics.items()}
-        self.log(dict(metrics))
-        return output._replace(metrics=metrics)
+    # --metric_for_best_model
 
-    def _check_best_metric(self) -> None:
+    @property
+    def _best_metric(self) -> str:
+        return "eval_" + str(self.args.metric_for_best_model).removeprefix("eval_")
+
+    def best_metric_in(self, metrics: Mapping[str, float]) -> float:
+        self._require_best_metric(metrics)
+        return metrics[self._best_metric]
+
+    def check_best_metric(self) -> None:
+        """Find a misspelt metric before the first step, on a few rows where that is enough."""
         if not self.args.metric_for_best_model or self.args.eval_strategy == "no":
             return
-        wanted = "eval_" + self.args.metric_for_best_model.removeprefix("eval_")
-        sets = self.eval_dataset if isinstance(self.eval_dataset, dict) else {"": self.eval_dataset}
+        if self._best_metric not in self._metric_names(is_sample=True):
+            console.log.info(
+                f"A sample of the evaluation data gave no {self._best_metric}. Trying all of it."
+            )
+            self._require_best_metric(self._metric_names(is_sample=False))
 
-        def metric_names(limit: int | None) -> list[str]:
-            names: list[str] = []
-            for name, dataset in sets.items():
-                loader = self.get_eval_dataloader(rows.head(dataset, limit) if limit else dataset)
-                prefix = f"eval_{name}".rstrip("_")
-                loss_only = self.compute_metrics is None or None
-                names += self.evaluation_loop(loader, "Checking the metric", loss_only, None, prefix).metrics
-            return names
+    def _require_best_metric(self, names: Collection[str]) -> None:
+        if self._best_metric not in names:
+            raise UserError(
+                f"--metric_for_best_model: there is no {self._best_metric}. Choose from {', '.join(names)}."
+            )
 
-        self._sampling = True
-        try:
-            if wanted in metric_names(METRIC_SAMPLE_ROWS):
-                return
-        finally:
-            self._sampling = False
-        log.info(f"A sample of the evaluation data gave no {wanted}. Trying all of it.")
-        if wanted not in (names := metric_names(None)):
-            raise UserError(f"--metric_for_best_model: there is no {wanted}. Choose from {', '.join(names)}.")
+    def _metric_names(self, is_sample: bool) -> list[str]:
+        trainer = self.trainer
+        sets = trainer.eval_dataset if isinstance(trainer.eval_dataset, dict) else {"": trainer.eval_dataset}
+        loss_only = trainer.compute_metrics is None or self.args.prediction_loss_only
+        names: list[str] = []
+        for name, dataset in sets.items():
+            loader = trainer.get_eval_dataloader(self._sample_of(dataset) if is_sample else dataset)
+            prefix = f"eval_{name}".rstrip("_")
+            names += self.run(loader, "Checking the metric", prefix, loss_only, None, is_sample).metrics or ()
+        return names
+
+    def _sample_of(self, dataset: Rows) -> Rows:
+        """A user's own kind of data set cannot be cut short, and their `post_process` may need that kind."""
+        has_own_step = any("post_process" in vars(holder) for holder in self.trainer.customisers)
+        if has_own_step and type(dataset) not in (datasets.Dataset, list):
+            return dataset
+        return rows.head(dataset, METRIC_SAMPLE_ROWS)

@@ -4,7 +4,7 @@ import io
 import math
 import pickle
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -15,23 +15,25 @@ from ..errors import UserError
 
 BATCHES_BETWEEN_GPU_WAITS = 64
 
+Tree: TypeAlias = Any  # tensors or arrays, nested in tuples and dicts
+
 
 class Record(NamedTuple):
     numbers: list[int]  # the batch's row numbers
-    loss: Any  # the mean over `targets`, or None
-    targets: int
+    loss: torch.Tensor | float | None  # the mean over `targets`
+    targets: float
     tokens: int
-    per_row: Any  # arrays with a row on each line, nested in tuples and dicts
+    per_row: Tree  # each array has a line for each row
 
 
 class Result(NamedTuple):
     rows: int
     loss: float | None
     tokens: int
-    per_row: Any
+    per_row: Tree
 
 
-def _map_leaves(function: Callable[..., Any], *trees: Any) -> Any:
+def _map_leaves(function: Callable, *trees: Tree) -> Tree:
     first = trees[0]
     if isinstance(first, Mapping):
         return {key: _map_leaves(function, *(tree[key] for tree in trees)) for key in first}
@@ -40,11 +42,11 @@ def _map_leaves(function: Callable[..., Any], *trees: Any) -> Any:
     return function(*trees) if isinstance(first, torch.Tensor | np.ndarray) else None
 
 
-def to_host(tree: Any) -> Any:
+def to_host(tree: Tree) -> Tree:
     """Start copying off the device, without waiting. The copy also outlives CUDA graphs' buffers."""
 
-    def copy(tensor: Any) -> torch.Tensor:
-        tensor = torch.as_tensor(tensor).detach()
+    def copy(array: torch.Tensor | np.ndarray) -> torch.Tensor:
+        tensor = torch.as_tensor(array).detach()
         dtype = torch.float32 if tensor.dtype in (torch.bfloat16, torch.float16) else tensor.dtype
         return tensor.to("cpu", dtype, non_blocking=tensor.is_cuda, copy=True)
 
@@ -72,7 +74,7 @@ class Store:
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
         for record in self.arriving:
-            loss = None if record.loss is None else record.loss.item()
+            loss = None if record.loss is None else float(record.loss)
             per_row = _map_leaves(torch.Tensor.numpy, record.per_row)
             pickle.dump(record._replace(loss=loss, per_row=per_row), self.buffer)
         self.arriving.clear()
@@ -104,7 +106,7 @@ def merge(mine: Store, rows: int, digest: str) -> Result:
         widest = np.max([array.shape for array in arrays], axis=0)[1:]
         whole = np.full((rows, *widest), IGNORE if arrays[0].dtype.kind in "if" else 0, arrays[0].dtype)
         for array, record in zip(arrays, records, strict=True):
-            place: Any = (record.numbers, *(slice(width) for width in array.shape[1:]))
+            place: tuple = (record.numbers, *(slice(width) for width in array.shape[1:]))
             whole[place] = array
         return whole
 
@@ -113,8 +115,10 @@ def merge(mine: Store, rows: int, digest: str) -> Result:
 
 
 def _mean_loss(records: list[Record]) -> float | None:
-    scored = [record for record in records if record.loss is not None and record.targets]
+    scored = [
+        (record.loss, record.targets) for record in records if record.loss is not None and record.targets
+    ]
     if not scored:
         return None
     # fsum is exact, so the order in which ranks return their batches leaves no trace.
-    return math.fsum(record.loss * record.targets for record in scored) / sum(r.targets for r in scored)
+    return math.fsum(loss * targets for loss, targets in scored) / math.fsum(targets for _, targets in scored)

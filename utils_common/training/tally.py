@@ -1,7 +1,6 @@
-"""The running sums of a training run, over all ranks."""
+"""Each step's loss over all ranks, and the check that it is finite."""
 
 import math
-import time
 from dataclasses import dataclass, field
 
 import torch
@@ -17,14 +16,11 @@ class Tally:
     """Holds each step's loss on the device for a while, because reading it makes the host wait."""
 
     pending: list[tuple[int, torch.Tensor]] = field(default_factory=list)
-    tokens: int = 0
-    since: float = field(default_factory=time.monotonic)
 
-    def add(self, step: int, loss_share: torch.Tensor, grad_norm: torch.Tensor, tokens: int) -> None:
+    def add(self, step: int, loss_share: torch.Tensor, grad_norm: torch.Tensor) -> None:
         self.pending.append(
             (step, torch.stack([loss_share.float(), grad_norm.to(loss_share.device).float()]))
         )
-        self.tokens += tokens
 
     def is_due(self) -> bool:
         return len(self.pending) >= (STEPS_BETWEEN_GPU_READS if self.pending[0][1].is_cuda else 1)
@@ -47,9 +43,3 @@ class Tally:
                 )
             total += loss
         return total
-
-    def tokens_per_second(self) -> float:
-        """Real tokens, without padding, since the last call."""
-        rate = self.tokens / (time.monotonic() - self.since)
-        self.tokens, self.since = 0, time.monotonic()
-        return rate

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -10,24 +10,30 @@ import torch
 import transformers
 from transformers.integrations import TensorBoardCallback
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-from transformers.trainer_utils import TrainOutput
+from transformers.trainer_utils import EvalLoopOutput, PredictionOutput, TrainOutput, speed_metrics
 from transformers.utils import can_return_loss, find_labels
 
-from .. import console
+from .. import console, private
 from ..arguments import TrainingArguments
-from ..batching import batches
-from ..batching.loaders import TrainLoader, reseed
+from ..batching.loaders import EvalLoader, TrainLoader, reseed
+from ..collate import IGNORE, Inputs
+from ..data.rows import Rows
 from ..distributed import ranks
 from ..distributed.watchdog import postponed_sigterm
 from ..errors import UserError
 from ..reporting import outputs
-from ..reporting.board import Board, tag_of
-from ..storage import checkpoints, files, run_folder, weights
-from .evaluation import Evaluator
-from .tally import Tally
+from ..reporting.reporter import Reporter, logged_at_this_step
+from ..storage import files, identity, run_folder, weights
+from . import feeding
+from .checkpointer import Checkpointer
+from .evaluation import Evaluation
+from .loop import Loop
+from .preparation import Preparation, insist_on_fsdp
+from .records import Tree
+from .state import RunState
 
 
-class Trainer(Evaluator):
+class Trainer(transformers.Trainer):
     """Takes the arguments of transformers.Trainer. A task of your own can set or override:
 
     - `compute_loss`, which returns the mean over one batch, and `count_targets`, that mean's divisor;
@@ -37,10 +43,25 @@ class Trainer(Evaluator):
     - `extra_columns`, which reach the batch although the model does not take them.
     """
 
+    args: TrainingArguments
+    model: torch.nn.Module
+    state: transformers.TrainerState
+    control: transformers.TrainerControl
+    is_fsdp_enabled: bool
+
     loss_is_plain_mean: bool | None = None  # None: only for transformers' own classifiers and language models
+    extra_columns: tuple[str, ...] = ()
+    predicts_next_token = False  # set for transformers' own causal language models
+    loss_is_scaled_for_ga = False  # each loss is a mean over its own batch, which the loop then weighs
 
     @functools.wraps(transformers.Trainer.__init__, assigned=())  # type: ignore[misc]  # shows its signature
-    def __init__(self, model: Any = None, args: Any = None, *others: Any, **keywords: Any) -> None:
+    def __init__(
+        self,
+        model: torch.nn.Module | None = None,
+        args: TrainingArguments | None = None,
+        *others: Any,
+        **keywords: Any,
+    ) -> None:
         args = TrainingArguments() if args is None else args
         if not isinstance(args, TrainingArguments):
             raise UserError("Import TrainingArguments from utils_common too: it is what forms the job.")
@@ -55,155 +76,232 @@ class Trainer(Evaluator):
             outputs.redirect_to_scratch(args)
         super().__init__(model, args, *others, **keywords)
 
-        # Each loss is a plain mean over its batch, which the training step then weighs.
         self.model_accepts_loss_kwargs = args.average_tokens_across_devices = False
+        private.count_targets_with(self, self.count_targets)
         inner = weights.core(self.model)
         if args.label_names is None:  # a wrapper's signature may hide them
             self.label_names = find_labels(type(weights.unwrap(self.model))) or find_labels(type(inner))
         self.can_return_loss = can_return_loss(type(inner))
         names = {kind.__name__ for kind in type(inner).__mro__}
-        self.predicts_next_token = not names.isdisjoint(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values())
-        if args.device.type == "cpu":
-            weights.align(self.model)
-        self._compile()
-        if self.is_fsdp_enabled:
-            self.choose_fsdp_units()
+        self.predicts_next_token |= not names.isdisjoint(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values())
 
         for callback in (TensorBoardCallback, transformers.ProgressCallback, transformers.PrinterCallback):
             self.remove_callback(callback)
         self.add_callback(console.ConsoleCallback)
         if args.early_stopping_patience is not None:
             self.add_callback(transformers.EarlyStoppingCallback(args.early_stopping_patience))
-        self.board = Board(args)
+
+        self.preparation = Preparation(self)
+        self.checkpointer = Checkpointer(self)
+        self.evaluation = Evaluation(self)
+        self.reporter = Reporter(args)
+        self.board = self.reporter.board
         self.output = outputs.OutputFolder(args)
+        self.run_state: RunState | None = None  # until `train` is called
         self._in_job = False
+        self.preparation.adopt_model()
 
-    def _compile(self) -> None:
-        if self.args.torch_compile and "_orig_mod" not in self.model._modules:
-            self.model.compile(backend=self.args.torch_compile_backend, mode=self.args.torch_compile_mode)
+    def create_accelerator_and_postprocess(self) -> None:
+        # The model is compiled in place. accelerate's own wrapper would leave evaluation eager.
+        backend, self.args.torch_compile_backend = self.args.torch_compile_backend, "no"
+        super().create_accelerator_and_postprocess()
+        self.args.torch_compile_backend = backend
+        if self.args.fsdp_plugin_args is not None and not self.is_fsdp_enabled:
+            insist_on_fsdp(self)
 
-    # Data
-
-    def _may_split_steps(self) -> bool:
-        # A claim covers the loss of the class that makes it, and not one that is put in later.
-        for holder in (self, *type(self).__mro__):
-            if holder is transformers.Trainer:
-                break
-            if vars(holder).get("loss_is_plain_mean") is not None:
-                return vars(holder)["loss_is_plain_mean"]
-            if any(vars(holder).get(name) for name in ("compute_loss_func", "compute_loss", "training_step")):
-                return False
-        model, inner = weights.unwrap(self.model), weights.core(self.model)
-        return (
-            (model is inner or weights.is_peft(model))
-            and type(inner).__module__.startswith("transformers.")
-            and (self.predicts_next_token or type(inner).__name__.endswith("Classification"))
-            and not getattr(inner.config, "output_router_logits", False)  # a loss over the whole batch
+    @property
+    def is_compiled(self) -> bool:
+        return self.args.torch_compile or any(
+            hasattr(part, private.COMPILED) for part in self.model.modules()
         )
 
-    def get_train_dataloader(self) -> TrainLoader:
-        if self.train_dataset is None:
-            raise UserError("Training needs a train_dataset.")
-        loader = TrainLoader(*self.without_unused_columns(self.train_dataset), self.args, self._buckets())
-        if self._may_split_steps():
-            # FSDP would gather the weights again for each pass, and a static graph wants equal steps.
-            whole = self.is_fsdp_enabled or self.args.ddp_static_graph
-            loader.device = batches.WHOLE_BATCHES if whole else self.batch_device
-        return loader
+    @property
+    def customisers(self) -> list[object]:
+        """This object and the classes that a task or a user has put above this one, nearest first."""
+        classes = type(self).__mro__
+        return [self, *classes[: classes.index(Trainer)]]
 
-    # Logging
+    def notify(self, event: str) -> transformers.TrainerControl:
+        self.control = getattr(self.callback_handler, event)(self.args, self.state, self.control)
+        return self.control
 
-    def log(self, logs: dict[str, Any], start_time: float | None = None) -> None:
-        step = self.state.global_step
-        taken = {key for entry in self.state.log_history if entry["step"] == step for key in entry}
-        super().log(logs, start_time)
-        # A second score at one step, such as the best model's after training, would bend the curve.
-        scalars = {
-            f"final/{key}" if key in taken else tag_of(key): value
-            for key, value in logs.items()
-            if not (key in taken and key in ("epoch", "num_input_tokens_seen"))
-        }
-        if "loss" in logs or "train_loss" in logs:
-            if self.tally.tokens:
-                scalars["system/train_tokens_per_second"] = self.tally.tokens_per_second()
-                scalars["system/train_peak_memory_mb"] = console.peak_memory_mb(self.args.device)
-        elif self._eval_speed is not None and not any(key.startswith("eval_") for key in taken):
-            scalars["system/eval_tokens_per_second"], self._eval_speed = self._eval_speed, None
-            scalars["system/eval_peak_memory_mb"] = console.peak_memory_mb(self.args.device)
-        self.board.add_scalars(scalars, step)
+    # What a task may use or override
+
+    def model_inputs(self, inputs: Inputs) -> Inputs:
+        """The batch without its labels and `extra_columns`, for a loss that you compute yourself."""
+        dropped = {*self.label_names, *feeding.extra_columns(self)}
+        return {name: value for name, value in inputs.items() if name not in dropped}
+
+    def count_targets(self, inputs: Inputs) -> float | torch.Tensor:
+        """What a batch's loss is divided by: the number of its labelled tokens, or else of its rows."""
+        labels = inputs.get("shift_labels", inputs.get("labels"))
+        if not isinstance(labels, torch.Tensor) or labels.is_floating_point():
+            return len(next(value for value in inputs.values() if torch.is_tensor(value) and value.ndim))
+        if self.predicts_next_token and "shift_labels" not in inputs:
+            labels = labels[..., 1:]
+        return (labels != IGNORE).sum()
+
+    def targets_in(self, inputs: Inputs) -> float:
+        count = self.count_targets(inputs)
+        return count.item() if isinstance(count, torch.Tensor) else count
+
+    def post_process(self, dataset: Rows, predictions: Tree, labels: Tree) -> tuple[Tree, Tree]:
+        """Given all rows' outputs in input order, return the predictions and labels to score."""
+        return predictions, labels
 
     # Training
 
     def train(
         self,
-        resume_from_checkpoint: Any = None,
-        trial: Any = None,
+        resume_from_checkpoint: str | bool | None = None,
+        trial: object = None,
         ignore_keys_for_eval: list[str] | None = None,
     ) -> TrainOutput:
         """Train, or resume this run if the output folder holds it unfinished."""
         if trial is not None:
             raise UserError("hyperparameter_search is not supported: launch each trial as a run of its own.")
         args = self.args
-        with ranks.watched(), ExitStack() as stack:
+        with ranks.watched():
+            private.memory_tracker(self).start()
+            if self.model_init is not None:
+                self.preparation.renew_model()
             reseed(args.seed)
-            self.identity = run_folder.describe_run(args, self.model, self.train_dataset, self.eval_dataset)
-            resume = resume_from_checkpoint or args.resume_from_checkpoint
-            self._start = run_folder.decide(args, self.identity, resume)
-            if self._start.clear:
+            this_run = identity.describe_run(args, self.model, self.train_dataset, self.eval_dataset)
+            start = run_folder.decide(args, this_run, resume_from_checkpoint or args.resume_from_checkpoint)
+            if start.clear:
                 self.output.refuse_to_clear(getattr(weights.core(self.model), "name_or_path", ""))
-            self.resumed, self.tally, folder = {}, Tally(), None
-            if self._start.checkpoint is not None:
-                folder = stack.enter_context(checkpoints.on_every_node(self._start.checkpoint))
-                self.resumed = run_folder.check_resumable(folder, self._start.checkpoint, self.identity)
-            self.sigterm = stack.enter_context(postponed_sigterm(ranks.rank(), args.sigterm_timeout))
-            result = super().train(folder and str(folder), None, ignore_keys_for_eval)
-        if not self._in_job:
-            run_folder.mark_finished(args, self.best_saved_step)
-        return result
+            loader = self.get_train_dataloader()
+            if not isinstance(loader, TrainLoader):
+                raise UserError(
+                    "get_train_dataloader cannot be replaced: change the data set or the collator."
+                )
 
-    def before_first_step(self) -> None:
-        """The last checks, and only then the first change to the output folder."""
-        args, state = self.args, self.state
-        if self.model_init is not None:
-            self._compile()
-        self._check_best_metric()
-        if self._start.checkpoint is not None:
-            state.best_model_checkpoint = run_folder.find_best(args, state, self._start.checkpoint)
-        run_folder.begin(args, self.identity, self._start, state.global_step)
-        self.board.start_training(state.global_step, self.resumed.get("saved_at", 0.0))
-        outputs.log_training_plan(args, state, self.model, self._start.checkpoint)
+            with (
+                postponed_sigterm(ranks.rank(), args.sigterm_timeout) as sigterm,
+                self.preparation.for_training(loader.run_length().steps),
+            ):
+                run = self._begin(this_run, start, loader)
+                metrics = Loop(self, loader, run, sigterm, ignore_keys_for_eval).train()
+                private.memory_tracker(self).stop_and_update_metrics(metrics)
+                self.log(metrics)
+                if args.load_best_model_at_end:
+                    self.checkpointer.load_best()
+                self.notify("on_train_end")
+                private.finish_uploads(self)
+        if not self._in_job:
+            run_folder.mark_finished(args, self.checkpointer.best_step)
+        return TrainOutput(self.state.global_step, metrics["train_loss"], metrics)
+
+    def _begin(self, this_run: identity.Identity, start: run_folder.Start, loader: TrainLoader) -> RunState:
+        """Restore the run or start it, make the last checks, and only then touch the output folder."""
+        args, length = self.args, loader.run_length()
+        if start.checkpoint is None:
+            run = self.checkpointer.start_anew(this_run)
+        else:
+            run = self.checkpointer.restore(start.checkpoint, this_run)
+        self.state.train_batch_size = args.train_batch_size
+        self.state.compute_steps(args, length.steps)  # today's flags, not the checkpoint's
+        self.state.init_training_references(self, length.steps, length.epochs, None)
+        self.callback_handler.train_dataloader = loader
+        self.evaluation.check_best_metric()
+
+        run_folder.begin(args, this_run, start, self.state.global_step)
+        self.reporter.start_training(self.state.global_step, run.saved_at)
+        outputs.log_training_plan(args, length.steps, self.model, start.checkpoint)
+        self.run_state = run
+        return run
+
+    def get_train_dataloader(self) -> TrainLoader:
+        if self.train_dataset is None:
+            raise UserError("Training needs a train_dataset.")
+        return feeding.train_loader(self, self.train_dataset)
+
+    # Evaluation
+
+    def get_eval_dataloader(self, eval_dataset: Rows = None) -> EvalLoader:
+        if isinstance(eval_dataset, str):
+            eval_dataset = self.eval_dataset[eval_dataset]
+        return self.get_test_dataloader(self.eval_dataset if eval_dataset is None else eval_dataset)
+
+    def get_test_dataloader(self, test_dataset: Rows) -> EvalLoader:
+        if test_dataset is None:
+            raise UserError("Evaluation needs an eval_dataset.")
+        return feeding.eval_loader(self, test_dataset)
+
+    def evaluation_loop(
+        self,
+        dataloader: torch.utils.data.DataLoader | EvalLoader,
+        description: str,
+        prediction_loss_only: bool | None = None,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "eval",
+    ) -> EvalLoopOutput:
+        if not isinstance(dataloader, EvalLoader):
+            raise UserError("The evaluation loaders cannot be replaced: change the data set or the collator.")
+        loss_only = self.args.prediction_loss_only if prediction_loss_only is None else prediction_loss_only
+        return self.evaluation.run(dataloader, description, metric_key_prefix, loss_only, ignore_keys)
+
+    def predict(
+        self,
+        test_dataset: Rows,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "test",
+        metric_key_suffix: str = "",
+    ) -> PredictionOutput:
+        output = super().predict(test_dataset, ignore_keys, metric_key_prefix)
+        metrics = {key + metric_key_suffix: value for key, value in (output.metrics or {}).items()}
+        self.log(dict(metrics))
+        return output._replace(metrics=metrics)
 
     # Outputs
 
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        if start_time is not None and self.args.include_num_input_tokens_seen != "no":
+            logs |= speed_metrics("train", start_time, num_tokens=self.state.num_input_tokens_seen)
+        taken = logged_at_this_step(self.state)
+        super().log(logs)
+        self.reporter.report(logs, self.state.global_step, taken)
+
     @contextmanager
-    def job(self) -> Iterator[None]:
-        """The run counts as finished only when this block ends, so a restart also redoes its end."""
+    def job(self, task: str | None = None) -> Iterator[None]:
+        """The run counts as finished only when this block ends, so a restart also redoes its end.
+
+        Given the Hub's name for the task, it then publishes a model that was trained.
+        """
         self._in_job = True
         try:
             yield
         finally:
             self._in_job = False
-        if hasattr(self, "identity"):
-            run_folder.mark_finished(self.args, self.best_saved_step)
-        else:
+        if self.run_state is None:
             self.output.write_evaluation_record()
+        else:
+            if task is not None:
+                self.publish(
+                    finetuned_from=self.args.provenance.settings.get("model_name_or_path"), tasks=task
+                )
+            run_folder.mark_finished(self.args, self.checkpointer.best_step)
         self.output.log_closing_table(self.board)
 
+    def train_and_save(self, samples: int | None = None) -> None:
+        """Train, and save the model, the log and the training metrics. `samples` counts the user's rows."""
+        metrics = self.train().metrics
+        self.save_model()
+        self.save_state()
+        self.save_metrics("train", metrics | {"train_samples": samples})
+
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        tensors = weights.gather_weights(self.model) if self.is_fsdp_enabled or self.args.should_save else {}
-        if self.args.should_save:
-            with files.new_files(Path(output_dir or self.args.output_dir), "model.safetensors") as stage:
-                self.write_model(stage, tensors, original_names=True)
-            self.output.has_model = True
+        self.checkpointer.save_model(Path(output_dir or self.args.output_path))
+        self.output.has_model = True
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub()
 
     def save_state(self) -> None:
         if self.is_world_process_zero():
             with files.new_files(self.output.path, "trainer_state.json") as stage:
-                self.state.save_to_json(stage / "trainer_state.json")
+                self.state.save_to_json(str(stage / "trainer_state.json"))
 
-    def save_metrics(self, split: str, metrics: dict[str, Any], combined: bool = True) -> None:
+    def save_metrics(self, split: str, metrics: dict, combined: bool = True) -> None:
         self.output.write_results(split, metrics, combined)
 
     def create_model_card(self, *details: Any, **keywords: Any) -> None:

@@ -1,0 +1,45 @@
+"""The columns of the user's file that a task did not pick, on their way to a script's `tokenize`.
+
+They travel as one JSON cell a row, because a file's columns may hold anything and differ by row.
+"""
+
+import json
+from collections.abc import Iterable, Mapping
+from typing import NoReturn
+
+from ..errors import UserError
+from .cells import Row
+
+PACKED = "other columns"  # no column of a file has spaces in its name once it is read
+
+
+class Batch(dict[str, list]):
+    """What `tokenize` gets: a list of values for each column."""
+
+    def __missing__(self, name: str) -> NoReturn:
+        raise MissingColumn(f"tokenize asks for the column {name!r}, and this data has {', '.join(self)}.")
+
+
+class MissingColumn(UserError, KeyError):
+    __str__ = UserError.__str__  # KeyError's would put it in quotes
+
+
+def pack(row: Row, ours: Mapping[str, str | None]) -> str:
+    """`ours` maps each of the task's own columns to the file's column that it was made from, if any."""
+    others = {
+        f"file_{name}" if name in ours else name: value
+        for name, value in row.cells.items()
+        if ours.get(name) != name
+    }
+    return json.dumps(others, default=str)
+
+
+def names_in(cells: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys(name for cell in cells for name in json.loads(cell)))
+
+
+def unpack(batch: Mapping[str, list], names: Iterable[str]) -> Batch:
+    """A row that lacks one of the columns has None there."""
+    others = [json.loads(cell) for cell in batch.get(PACKED, ())]
+    ours = {name: batch[name] for name in batch if name != PACKED}
+    return Batch(ours | {name: [row.get(name) for row in others] for name in names})

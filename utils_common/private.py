@@ -1,0 +1,69 @@
+"""Every private name of torch, transformers, accelerate and datasets that everyrank uses.
+
+Read this file when you upgrade one of them. tests/test_private.py fails if a name has gone.
+"""
+
+from collections.abc import Callable, Collection
+
+import datasets
+import torch
+import transformers
+from torch.utils._pytree import tree_map as tree_map
+from transformers.trainer_utils import TrainerMemoryTracker
+
+COMPILED = "_orig_mod"  # where torch.compile's wrapper keeps the model; it shows in the weights' names
+
+
+def default_store() -> torch.distributed.Store:
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+def fingerprint(dataset: datasets.Dataset) -> str:
+    return dataset._fingerprint
+
+
+def layer_class_names(model: torch.nn.Module) -> Collection[str]:
+    return getattr(model, "_no_split_modules", None) or ()
+
+
+def weights_never_saved(model: torch.nn.Module) -> Collection[str]:
+    return getattr(model, "_keys_to_ignore_on_save", None) or ()
+
+
+def forget_preparation(model: torch.nn.Module) -> None:
+    """accelerate marks what it has prepared, and then never wraps it in DDP."""
+    vars(model)["_is_accelerate_prepared"] = False
+
+
+def use_one_gpu(args: transformers.TrainingArguments) -> None:
+    args._n_gpu = 1
+
+
+def memory_tracker(trainer: transformers.Trainer) -> TrainerMemoryTracker:
+    """It names a stage after the function that calls it, so call it straight from `train`."""
+    return trainer._memory_tracker
+
+
+def made_its_scheduler(trainer: transformers.Trainer) -> bool:
+    return trainer._created_lr_scheduler
+
+
+def learning_rate(trainer: transformers.Trainer) -> float:
+    return trainer._get_learning_rate()
+
+
+def restore_callbacks(trainer: transformers.Trainer) -> None:
+    trainer._load_callback_state()
+
+
+def count_targets_with(trainer: transformers.Trainer, count: Callable[[dict], object]) -> None:
+    """The stock `prediction_step` counts a batch's targets in a collective, which ranks reach unevenly."""
+    vars(trainer)["_get_num_items_in_batch"] = lambda batches, device: count(batches[0])
+
+
+def start_upload(trainer: transformers.Trainer, checkpoint: str) -> None:
+    trainer._push_from_checkpoint(checkpoint)
+
+
+def finish_uploads(trainer: transformers.Trainer) -> None:
+    trainer._finish_current_push()

@@ -1,0 +1,111 @@
+"""Saving a run and restoring it, and saving the finished model."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+from transformers import TrainerState
+from transformers.trainer_callback import ExportableState
+
+from .. import private
+from ..console import log
+from ..distributed import ranks
+from ..storage import checkpoints, files, run_folder, weights
+from ..storage.checkpoints import OPTIMIZER, SCALER, SCHEDULER, STATE
+from ..storage.identity import Identity
+from .state import RunState
+
+if TYPE_CHECKING:
+    from .trainer import Trainer
+
+
+class Checkpointer:
+    """Call its methods on every rank: a sharded model is gathered, and one rank for each disk writes."""
+
+    def __init__(self, trainer: "Trainer") -> None:
+        self.trainer, self.args = trainer, trainer.args
+
+    @property
+    def best_step(self) -> int | None:
+        best = self.trainer.state.best_model_checkpoint
+        return int(best.rpartition("-")[2]) if best else None
+
+    def start_anew(self, identity: Identity) -> RunState:
+        self.trainer.state = TrainerState(stateful_callbacks=self._stateful_callbacks())
+        return RunState(identity)
+
+    def save(self, run: RunState) -> None:
+        trainer, args, state = self.trainer, self.args, self.trainer.state
+        path = checkpoints.path_of(args.output_path, state.global_step)
+        if state.best_global_step == state.global_step:
+            state.best_model_checkpoint = str(path)
+        state.stateful_callbacks = TrainerState(
+            stateful_callbacks=self._stateful_callbacks()
+        ).stateful_callbacks
+        run.stopped_early_in = state.max_steps if trainer.control.should_training_stop else None
+        tensors = weights.gather_weights(trainer.model)
+        objects = {} if args.save_only_model else self._optimizer_files()
+        with ranks.disk_by_disk():
+            if args.should_save and not checkpoints.read_index(path):
+                with checkpoints.new_checkpoint(path, run.to_index()) as stage:
+                    self._write_model(stage, tensors, original_names=False)
+                    for name, value in objects.items():
+                        checkpoints.save_object(value, stage / name)
+                    state.save_to_json(str(stage / STATE))
+                checkpoints.rotate(path.parent, args.save_total_limit, self.best_step)
+        if args.push_to_hub:
+            private.start_upload(trainer, str(path))
+
+    def restore(self, checkpoint: Path, identity: Identity) -> RunState:
+        trainer, scaler = self.trainer, self.trainer.accelerator.scaler
+        with checkpoints.on_every_node(checkpoint) as folder:
+            index = run_folder.check_resumable(folder, checkpoint, identity)
+            weights.load_weights(trainer.model, folder)
+            weights.load_optimizer(trainer.optimizer, folder / OPTIMIZER)
+            trainer.lr_scheduler.load_state_dict(torch.load(folder / SCHEDULER, weights_only=True))
+            if scaler is not None and (folder / SCALER).exists():
+                scaler.load_state_dict(torch.load(folder / SCALER, weights_only=True))
+            trainer.state = TrainerState.load_from_json(str(folder / STATE))
+        private.restore_callbacks(trainer)
+        trainer.state.best_model_checkpoint = run_folder.find_best(self.args, trainer.state, checkpoint)
+        # Another program's checkpoint has no index, and so no sums of the steps before it.
+        unknown = {
+            "last_logged_step": trainer.state.global_step,
+            "uncounted_steps": trainer.state.global_step,
+        }
+        return RunState.from_index((index or unknown) | {"identity": identity})
+
+    def load_best(self) -> None:
+        if best := self.trainer.state.best_model_checkpoint:
+            with checkpoints.on_every_node(Path(best)) as folder:
+                weights.load_weights(self.trainer.model, folder)
+            log.info(f"Loaded the best model, from step {self.best_step}.")
+
+    def save_model(self, folder: Path) -> None:
+        needed = self.trainer.is_fsdp_enabled or self.args.should_save
+        tensors = weights.gather_weights(self.trainer.model) if needed else {}
+        if self.args.should_save:
+            with files.new_files(folder, "model.safetensors") as stage:
+                self._write_model(stage, tensors, original_names=True)
+
+    def _write_model(self, folder: Path, tensors: weights.Tensors, original_names: bool) -> None:
+        trainer = self.trainer
+        weights.save_weights(trainer.model, tensors, folder, original_names)
+        processor = trainer.processing_class or getattr(trainer.data_collator, "tokenizer", None)
+        if processor is not None:
+            processor.save_pretrained(folder)
+        checkpoints.save_object(self.args, folder / "training_args.bin")
+
+    def _optimizer_files(self) -> dict[str, object]:
+        trainer = self.trainer
+        objects: dict[str, object] = {
+            OPTIMIZER: weights.gather_optimizer(trainer.optimizer),
+            SCHEDULER: trainer.lr_scheduler.state_dict(),
+        }
+        if trainer.accelerator.scaler is not None:
+            objects[SCALER] = trainer.accelerator.scaler.state_dict()
+        return objects
+
+    def _stateful_callbacks(self) -> list:
+        listeners = [*self.trainer.callback_handler.callbacks, self.trainer.control]
+        return [listener for listener in listeners if isinstance(listener, ExportableState)]

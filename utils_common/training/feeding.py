@@ -1,0 +1,88 @@
+"""The Trainer's loaders: which columns reach a batch, and how rows may be grouped and padded."""
+
+import inspect
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import datasets
+from transformers.trainer_utils import RemoveColumnsCollator
+
+from ..batching import batches
+from ..batching.loaders import Buckets, EvalLoader, TrainLoader
+from ..data.rows import Rows
+from ..errors import UserError
+from ..storage import weights
+
+if TYPE_CHECKING:
+    from .trainer import Trainer
+
+
+def train_loader(trainer: "Trainer", dataset: Rows) -> TrainLoader:
+    loader = TrainLoader(*_without_unused_columns(trainer, dataset), trainer.args, _buckets(trainer))
+    if _may_split_steps(trainer):
+        # FSDP would gather the weights again for each pass, and a static graph wants equal steps.
+        whole = trainer.is_fsdp_enabled or trainer.args.ddp_static_graph
+        loader.costs = batches.WHOLE_BATCHES if whole else _costs(trainer)
+    return loader
+
+
+def eval_loader(trainer: "Trainer", dataset: Rows) -> EvalLoader:
+    loader = EvalLoader(*_without_unused_columns(trainer, dataset), trainer.args, _buckets(trainer))
+    loader.in_lockstep, loader.all_columns, loader.costs = trainer.is_fsdp_enabled, dataset, _costs(trainer)
+    return loader
+
+
+def extra_columns(trainer: "Trainer") -> set[str]:
+    """A subclass's `extra_columns` add to those of its bases."""
+    return {name for holder in trainer.customisers for name in vars(holder).get("extra_columns", ())}
+
+
+def _without_unused_columns(trainer: "Trainer", dataset: Rows) -> tuple[Rows, Callable]:
+    """The data set and the collator, cut down to the columns that the model or the task takes."""
+    if not trainer.args.remove_unused_columns:
+        return dataset, trainer.data_collator
+    models = (weights.unwrap(trainer.model), weights.core(trainer.model))
+    taken = {name for model in models for name in inspect.signature(model.forward).parameters}
+    taken |= {"label", "label_ids", *trainer.label_names, *extra_columns(trainer)}
+    if not isinstance(dataset, datasets.Dataset) or dataset.format["type"] == "custom":
+        return dataset, RemoveColumnsCollator(trainer.data_collator, sorted(taken))
+    if taken.isdisjoint(dataset.column_names):
+        raise UserError(
+            f"The model takes none of the columns {', '.join(dataset.column_names)}. Tokenise them."
+        )
+    return dataset.remove_columns(
+        [name for name in dataset.column_names if name not in taken]
+    ), trainer.data_collator
+
+
+def _may_split_steps(trainer: "Trainer") -> bool:
+    model, inner = weights.unwrap(trainer.model), weights.core(trainer.model)
+    if getattr(getattr(inner, "config", None), "output_router_logits", False):
+        return False  # the router's loss is over the whole batch
+    # A claim covers the loss of the class that makes it, and not one that is put in later.
+    for holder in trainer.customisers:
+        if vars(holder).get("loss_is_plain_mean") is not None:
+            return vars(holder)["loss_is_plain_mean"]
+        if any(vars(holder).get(name) for name in ("compute_loss_func", "compute_loss", "training_step")):
+            return False
+    return (
+        (model is inner or weights.is_peft(model))
+        and type(inner).__module__.startswith("transformers.")
+        and (trainer.predicts_next_token or type(inner).__name__.endswith("Classification"))
+    )
+
+
+def _costs(trainer: "Trainer") -> batches.PassCosts:
+    if trainer.is_compiled:  # each further size of batch would be a further graph
+        return batches.WHOLE_BATCHES
+    return batches.CPU if trainer.args.device.type == "cpu" else batches.GPU
+
+
+def _buckets(trainer: "Trainer") -> Buckets | None:
+    config = getattr(weights.core(trainer.model), "config", None)
+    pads_right = getattr(trainer.processing_class, "padding_side", "right") == "right"
+    if not trainer.is_compiled or not pads_right or config is None:
+        return None
+    limit = getattr(config, "max_position_embeddings", None) or sys.maxsize
+    return Buckets(getattr(config, "pad_token_id", None) or 0, limit)

@@ -1,0 +1,215 @@
+"""The training loop: epochs, one optimiser step, and what may follow a step."""
+
+import inspect
+import math
+import sys
+import threading
+from contextlib import nullcontext
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from transformers.trainer_pt_utils import get_model_param_count
+from transformers.trainer_utils import speed_metrics
+
+from .. import private
+from ..batching.loaders import Batch, TrainLoader, reseed
+from ..collate import count_tokens, to_device
+from ..console import log
+from ..distributed import ranks
+from ..distributed.watchdog import SIGTERM_EXIT_CODE
+from .state import RunState
+from .tally import Tally
+
+if TYPE_CHECKING:
+    from .trainer import Trainer
+
+FLOPS_A_WEIGHT = 6  # for one token: a multiply and an add forward, and twice that backward
+
+
+class StepReport(NamedTuple):
+    """The one message that each rank sends before a step."""
+
+    digest: str
+    targets: float
+    tokens: int
+    tokens_with_padding: int
+    signalled: bool
+
+
+class Loop:
+    """One call of `Trainer.train`, on a model that is already prepared and, if need be, restored."""
+
+    def __init__(
+        self,
+        trainer: "Trainer",
+        loader: TrainLoader,
+        run: RunState,
+        sigterm: threading.Event,
+        ignore_keys: list[str] | None,
+    ) -> None:
+        self.trainer, self.loader, self.run = trainer, loader, run
+        self.sigterm, self.ignore_keys = sigterm, ignore_keys
+        self.args, self.state = trainer.args, trainer.state
+        self.model, self.optimizer = trainer.model_wrapped, trainer.optimizer
+        self.scheduler = trainer.lr_scheduler
+        self.follows_metric = "metrics" in inspect.signature(self.scheduler.step).parameters
+        self.flops_a_token = FLOPS_A_WEIGHT * get_model_param_count(trainer.model)
+        self.length = loader.run_length()
+        self.tally = Tally()
+
+    def train(self) -> dict[str, float]:
+        """Take the steps that are left, and return the whole run's metrics."""
+        trainer, state, run = self.trainer, self.state, self.run
+        self.model.zero_grad()
+        trainer.notify("on_train_begin")
+        if self.args.eval_on_start and state.global_step == 0:
+            trainer.evaluate(ignore_keys=self.ignore_keys)
+        if state.global_step >= state.max_steps or run.stopped_early_in == state.max_steps:
+            trainer.control.should_training_stop = True
+        for epoch in range(state.global_step // self.length.steps_an_epoch, self.length.epochs):
+            if trainer.control.should_training_stop:
+                break
+            self._train_epoch(epoch)
+        if any(ranks.gather(self.sigterm.is_set())):  # it came during the last step
+            self._save_and_exit()
+
+        steps = state.global_step - run.uncounted_steps
+        rows = self.length.rows * steps / state.max_steps
+        return speed_metrics("train", run.started_at, num_samples=rows, num_steps=steps) | {
+            "total_flos": state.total_flos,
+            "train_loss": (run.logged_loss + run.unlogged_loss) / max(steps, 1),
+        }
+
+    def _train_epoch(self, epoch: int) -> None:
+        trainer, steps = self.trainer, self.length.steps_an_epoch
+        trainer.notify("on_epoch_begin")
+        done = max(0, self.state.global_step - epoch * steps)
+        for number, batches in enumerate(self.loader.steps(epoch, skip=done), start=done + 1):
+            grad_norm, rate = self._step(batches)
+            self.state.epoch = epoch + number / steps
+            control = trainer.notify("on_step_end")
+            # The epoch's evaluation comes before this step's save, or a resumed run would miss it.
+            if ended := number == steps or control.should_epoch_stop or control.should_training_stop:
+                control = trainer.notify("on_epoch_end")
+            if ended or control.should_log or control.should_evaluate or control.should_save:
+                self._settle()
+            if control.should_log:
+                self._log(grad_norm, rate)
+            self._evaluate_and_save()
+            if ended or trainer.control.should_training_stop:
+                return
+
+    # One step
+
+    def _step(self, batches: list[Batch]) -> tuple[torch.Tensor, float]:
+        """Returns the gradient's norm, and the learning rate that was used."""
+        trainer, args, state = self.trainer, self.args, self.state
+        targets = [trainer.targets_in(batch.inputs) for batch in batches]
+        all_targets, all_tokens = self._agree_on_step(batches, targets)
+        reseed(args.seed, state.global_step, ranks.rank())  # dropout depends on nothing that came before
+        trainer.notify("on_step_begin")
+
+        loss = torch.zeros((), device=args.device)
+        for batch, own_targets in zip(batches, targets, strict=True):
+            # DDP averages over ranks, so a rank's share is its part of the step times their number.
+            share = 0 if batch.is_filler else own_targets * ranks.world_size() / (all_targets or 1)
+            batch_loss = self._backward(batch, own_targets, share, last=batch is batches[-1])
+            if share:
+                loss += batch_loss
+
+        limit = args.max_grad_norm if args.max_grad_norm > 0 else math.inf
+        grad_norm = ranks.whole(trainer.accelerator.clip_grad_norm_(self.model.parameters(), limit))
+        trainer.notify("on_pre_optimizer_step")
+        self.optimizer.step()
+        trainer.notify("on_optimizer_step")
+        rate = private.learning_rate(trainer)
+        if not self.follows_metric and not trainer.accelerator.optimizer_step_was_skipped:
+            self.scheduler.step()
+        self.model.zero_grad()
+
+        state.global_step += 1
+        state.total_flos += float(self.flops_a_token * all_tokens)
+        trainer.reporter.count_trained(all_tokens)
+        self.tally.add(state.global_step, loss, grad_norm)
+        if self.tally.is_due():
+            self._settle()
+        return grad_norm, rate
+
+    def _agree_on_step(self, batches: list[Batch], targets: list[float]) -> tuple[float, int]:
+        """The targets and the tokens of the step, over all ranks."""
+        real = [number for number, batch in enumerate(batches) if not batch.is_filler]
+        mine = StepReport(
+            digest=batches[0].digest,
+            targets=sum(targets[number] for number in real),
+            tokens=sum(count_tokens(batches[number].inputs) for number in real),
+            tokens_with_padding=sum(count_tokens(batches[number].inputs, padding=True) for number in real),
+            signalled=self.sigterm.is_set(),
+        )
+        reports = ranks.gather(mine)
+        ranks.require_same([report.digest for report in reports], "training data")
+        if any(report.signalled for report in reports):
+            self._save_and_exit()
+        tokens = sum(report.tokens for report in reports)
+        if self.args.include_num_input_tokens_seen == "all":
+            self.state.num_input_tokens_seen += sum(report.tokens_with_padding for report in reports)
+        elif self.args.include_num_input_tokens_seen != "no":
+            self.state.num_input_tokens_seen += tokens
+        return sum(report.targets for report in reports), tokens
+
+    def _backward(self, batch: Batch, targets: float, share: float, last: bool) -> torch.Tensor:
+        """One pass. It adds `share` of the gradient of the batch's mean loss."""
+        trainer, accelerator = self.trainer, self.trainer.accelerator
+        trainer.current_gradient_accumulation_steps = 1 / share if share else math.inf  # the loss's divisor
+        accelerator.sync_gradients = last
+        # FSDP would keep whole gradients if it skipped a reduction.
+        with nullcontext() if last or trainer.is_fsdp_enabled else accelerator.no_sync(self.model):
+            loss = trainer.training_step(self.model, to_device(batch.inputs, self.args), targets or 1)
+        if not last:
+            trainer.notify("on_substep_end")
+        return loss
+
+    # After a step
+
+    def _settle(self) -> None:
+        self.run.unlogged_loss += self.tally.settle(loss_scaling=self.trainer.accelerator.scaler is not None)
+
+    def _log(self, grad_norm: torch.Tensor, rate: float) -> None:
+        loss = self.run.take_loss_to_log(self.state.global_step)
+        logs = {"loss": loss, "grad_norm": grad_norm.item(), "learning_rate": rate}
+        self.trainer.log(logs, self.run.started_at)
+
+    def _evaluate_and_save(self) -> None:
+        trainer = self.trainer
+        if trainer.control.should_evaluate:
+            is_best = self._follow_metric(trainer.evaluate(ignore_keys=self.ignore_keys))
+            if self.args.save_strategy == "best":
+                trainer.control.should_save = is_best
+            elif is_best and self.args.load_best_model_at_end:
+                trainer.control.should_save = True  # even between two --save_steps
+        if trainer.control.should_save:
+            trainer.checkpointer.save(self.run)
+            trainer.notify("on_save")
+
+    def _follow_metric(self, metrics: dict[str, float]) -> bool:
+        """Tell a plateau scheduler the score, and return whether it is the best so far."""
+        args, state = self.args, self.state
+        if args.metric_for_best_model is None:
+            return False
+        score = self.trainer.evaluation.best_metric_in(metrics)
+        if self.follows_metric:
+            self.scheduler.step(score)
+        if state.best_metric is None:
+            state.best_metric = -math.inf if args.greater_is_better else math.inf
+        is_best = score > state.best_metric if args.greater_is_better else score < state.best_metric
+        if is_best:
+            state.best_metric = score
+            if args.save_strategy != "no":
+                state.best_global_step = state.global_step
+        return is_best
+
+    def _save_and_exit(self) -> None:
+        if self.state.global_step:
+            self._settle()
+            self.trainer.checkpointer.save(self.run)
+        log.warning(f"SIGTERM at step {self.state.global_step}. Run the same command to go on from there.")
+        sys.exit(SIGTERM_EXIT_CODE)

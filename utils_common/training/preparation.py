@@ -1,0 +1,141 @@
+"""Getting a model ready to run: compilation, mixed precision, DDP, FSDP and the stock Trainer's extras."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, cast
+
+import torch
+import transformers
+from accelerate.utils import DistributedType, FullyShardedDataParallelPlugin
+from transformers.debug_utils import DebugOption, DebugUnderflowOverflow
+from transformers.integrations.liger import apply_liger_kernel
+from transformers.integrations.neftune import activate_neftune, deactivate_neftune
+from transformers.trainer_utils import align_special_tokens
+
+from .. import private
+from ..collate import PadCollator
+from ..storage import weights
+
+if TYPE_CHECKING:
+    from .trainer import Trainer
+
+
+class Preparation:
+    def __init__(self, trainer: "Trainer") -> None:
+        self.trainer, self.args = trainer, trainer.args
+        self.done = False  # whether accelerate has had the model
+
+    def adopt_model(self) -> None:
+        """What each new model needs, whether it will train or only be scored."""
+        trainer, args = self.trainer, self.args
+        if args.device.type == "cpu":
+            weights.align(trainer.model)
+        if args.torch_compile and not hasattr(trainer.model, private.COMPILED):
+            trainer.model.compile(backend=args.torch_compile_backend, mode=args.torch_compile_mode)
+        if trainer.is_fsdp_enabled:
+            self._choose_fsdp_units()
+        if not trainer.predicts_next_token:
+            self._share_padding_token()
+
+    def _choose_fsdp_units(self) -> None:
+        """Shard layer by layer. accelerate shards the token embedding itself, and fails to do so twice."""
+        plugin, model = self.trainer.accelerator.state.fsdp_plugin, weights.core(self.trainer.model)
+        if plugin.transformer_cls_names_to_wrap is None and (layers := private.layer_class_names(model)):
+            embedding = model.get_input_embeddings()
+            units = {type(part).__name__ for part in model.modules() if embedding not in part.modules()}
+            plugin.transformer_cls_names_to_wrap = sorted(units.intersection(layers))
+
+    def _share_padding_token(self) -> None:
+        """A decoder finds a row's end by the padding token, here and wherever the saved model goes."""
+        tokenizer, collator = self.trainer.processing_class, self.trainer.data_collator
+        config = getattr(weights.core(self.trainer.model), "config", None)
+        if isinstance(collator, PadCollator) and isinstance(tokenizer, transformers.PreTrainedTokenizerBase):
+            if tokenizer.pad_token_id is None and collator.pad_token_id in tokenizer.all_special_ids:
+                tokenizer.pad_token_id = collator.pad_token_id
+            if config is not None and tokenizer.pad_token_id == collator.pad_token_id:
+                config.pad_token_id = collator.pad_token_id
+
+    @contextmanager
+    def for_training(self, steps: int) -> Iterator[None]:
+        """Inside the block, the Trainer has a wrapped model, an optimiser and a scheduler."""
+        trainer, accelerator = self.trainer, self.trainer.accelerator
+        self._apply_extras()
+        accelerator.free_memory()
+        weights.reshard(trainer.model)
+        trainer.create_optimizer()
+        if trainer.model_wrapped is trainer.model:
+            trainer.model_wrapped, trainer.optimizer = accelerator.prepare(trainer.model, trainer.optimizer)
+        else:  # it has trained before
+            trainer.optimizer = accelerator.prepare(trainer.optimizer)
+        if trainer.is_fsdp_enabled:
+            trainer.model = trainer.model_wrapped
+            if hasattr(trainer.model, "generate"):
+                torch.distributed.fsdp.register_fsdp_forward_method(trainer.model, "generate")
+        if private.made_its_scheduler(trainer):
+            trainer.lr_scheduler = None  # it was for another number of steps
+        trainer.create_scheduler(num_training_steps=steps)
+        for part in ("model", "optimizer", "lr_scheduler"):
+            setattr(trainer.callback_handler, part, getattr(trainer, part))
+
+        noise = trainer.neftune_noise_alpha
+        hook = None if noise is None else activate_neftune(trainer.model, noise, accelerator)
+        self.done = trainer.is_in_train = True
+        try:
+            yield
+        finally:
+            trainer.is_in_train = False
+            if hook is not None:
+                deactivate_neftune(trainer.model, hook, accelerator)
+
+    def renew_model(self) -> None:
+        """With `model_init`, each training starts from a new model."""
+        trainer = self.trainer
+        transformers.set_seed(self.args.seed)
+        trainer.model = trainer.model_wrapped = trainer.call_model_init()
+        trainer.optimizer = trainer.lr_scheduler = None
+        if trainer.place_model_on_device:
+            trainer.model.to(self.args.device)
+        self.adopt_model()
+
+    def _apply_extras(self) -> None:
+        model, args = cast(transformers.PreTrainedModel, self.trainer.model), self.args
+        if args.use_liger_kernel:
+            apply_liger_kernel(model, args.liger_kernel_config)
+        if args.activation_checkpointing:
+            options = dict(cast(dict, args.activation_checkpointing_kwargs or {}))
+            own = {name: options.pop(name) for name in ("every_n_layers", "offload") if name in options}
+            # Models with code of their own may know it only by its former name.
+            enable = getattr(model, "activation_checkpointing_enable", None)
+            (enable or model.gradient_checkpointing_enable)(options or None, **own)
+        processors = transformers.PreTrainedTokenizerBase | transformers.ProcessorMixin
+        if isinstance(self.trainer.processing_class, processors) and hasattr(model, "config"):
+            align_special_tokens(model, self.trainer.processing_class)
+        if DebugOption.UNDERFLOW_OVERFLOW in args.debug:
+            DebugUnderflowOverflow(model)
+
+    def for_evaluation(self) -> torch.nn.Module:
+        """The model, with autocast and sharding but outside DDP, whose forward pass is a collective."""
+        trainer, args = self.trainer, self.args
+        if not self.done:
+            if trainer.is_fsdp_enabled:
+                trainer.accelerator.prepare(trainer.model)
+            else:
+                trainer.accelerator.prepare_model(trainer.model, evaluation_mode=True)
+            for model in (trainer.model, weights.unwrap(trainer.model)):
+                private.forget_preparation(model)  # or a later train() would let the ranks drift apart
+            self.done = True
+        if not trainer.is_in_train and (args.fp16_full_eval or args.bf16_full_eval):
+            trainer.model.to(args.device, torch.float16 if args.fp16_full_eval else torch.bfloat16)
+        if callable(getattr(trainer.optimizer, "eval", None)):
+            trainer.optimizer.eval()  # schedule-free optimisers keep two sets of weights
+        return trainer.model.eval()
+
+
+def insist_on_fsdp(trainer: "Trainer") -> None:
+    """On CPUs accelerate falls back to DDP without a word, although FSDP2 works on gloo."""
+    state = trainer.accelerator.state
+    state.distributed_type = DistributedType.FSDP
+    state.fsdp_plugin = FullyShardedDataParallelPlugin(**trainer.args.fsdp_plugin_args)
+    if state.mixed_precision != "no":
+        state.fsdp_plugin.set_mixed_precision(state.mixed_precision)
+    trainer.is_fsdp_enabled = True

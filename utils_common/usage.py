@@ -1,0 +1,97 @@
+"""--help, and what to say of a flag that does not exist."""
+
+import argparse
+import dataclasses
+import difflib
+import re
+from collections.abc import Iterable, Sequence
+
+import transformers
+
+from .arguments import REFUSED
+from .flags import DataArguments, MetricArguments, ModelArguments
+
+USAGE = "%(prog)s [SETTINGS.json | SETTINGS.yaml] [--flag value ...]"
+
+# In the order in which a command is usually written. A script shows the twenty that it has.
+USUAL = (
+    *("model_name_or_path", "train_file", "validation_file", "test_file", "dataset_name"),
+    *(
+        "max_train_samples",
+        "max_eval_samples",
+        "do_train",
+        "do_eval",
+        "do_predict",
+        "output_dir",
+        "overwrite_output_dir",
+    ),
+    *(
+        "max_seq_length",
+        "block_size",
+        "streaming",
+        "per_device_train_batch_size",
+        "gradient_accumulation_steps",
+    ),
+    *("learning_rate", "num_train_epochs", "eval_strategy", "bf16", "dry_run"),
+)
+GROUP_TITLES = {DataArguments: "Data", ModelArguments: "Model", MetricArguments: "Evaluation"}
+# transformers' own flags go to the first section whose pattern their name holds.
+TOPICS = {
+    "Hub": "hub",
+    "Checkpoints": "save_|resume|restore|best|greater|early_stop|sigterm",
+    "Evaluation": "eval|metrics$|prediction|label_names",
+    "Logging": "log|report|tqdm|run_name|project|trackio|tokens_seen|debug",
+    "Processes and speed": "ddp|fsdp|rank|compile|f16|p16|tf32|cpu|loader|checkpointing|liger|cache|accel",
+    "Training": "",
+}
+SECTIONS = ("Most runs need only these", "This script's own", "Data", "Model", *reversed(TOPICS))
+
+FORMER_FLAGS = {
+    "evaluation_strategy": "Use --eval_strategy.",
+    "warmup_ratio": "Give the fraction to --warmup_steps.",
+    "logging_dir": "TensorBoard files go to <output_dir>/runs, or to $TENSORBOARD_LOGGING_DIR.",
+    "group_by_length": "Each step is already split by length.",
+    "save_safetensors": "Leave it out: models are always saved as safetensors.",
+    "torch_dtype": "In run_clm.py, use --dtype. The other scripts keep float32 weights, and take --bf16.",
+    "use_auth_token": "Use --token, or set $HF_TOKEN.",
+    "no_cuda": "Use --use_cpu.",
+}
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    name = name.replace("-", "_")
+    close = difflib.get_close_matches(name, list(known), n=1)
+    return FORMER_FLAGS.get(name) or (f"Did you mean --{close[0]}?" if close else "See --help.")
+
+
+class _Formatter(argparse.RawDescriptionHelpFormatter, argparse.ArgumentDefaultsHelpFormatter):
+    def _format_action_invocation(self, action: argparse.Action) -> str:
+        value = "" if action.nargs in (0, "?") else " VALUE ..." if action.nargs == "+" else " VALUE"
+        choices = f" {{{','.join(map(str, action.choices))}}}" if action.choices else value
+        return action.option_strings[0] + choices  # each also works with hyphens
+
+
+def format_help(
+    parser: argparse.ArgumentParser, actions: Sequence[argparse.Action], groups: Iterable[type]
+) -> str:
+    homes = {field.name: group for group in groups for field in dataclasses.fields(group)}
+    shown = [action for action in actions if action.dest in homes and action.dest not in REFUSED]
+    shown.sort(key=lambda action: USUAL.index(action.dest) if action.dest in USUAL else len(USUAL))
+    formatter = _Formatter(parser.prog)
+    formatter.add_usage(USAGE, [], [])
+    formatter.add_text(parser.description)
+    for title in SECTIONS:
+        formatter.start_section(title)
+        formatter.add_arguments(
+            [action for action in shown if _section(action.dest, homes[action.dest]) == title]
+        )
+        formatter.end_section()
+    return formatter.format_help()
+
+
+def _section(name: str, group: type) -> str:
+    if name in USUAL:
+        return SECTIONS[0]
+    if issubclass(group, transformers.TrainingArguments):
+        return next(title for title, pattern in TOPICS.items() if re.search(pattern, name))
+    return next((title for base, title in GROUP_TITLES.items() if issubclass(group, base)), SECTIONS[1])
