@@ -57,7 +57,7 @@ class MyTrainer(Trainer):
             losses = cross_entropy(
                 logits, labels, reduction="none", label_smoothing=self.args.label_smoothing_factor
             )
-        loss = losses.mean()  # over the rows; for any other divisor, override count_targets
+        loss = losses.sum() / self.divisor(inputs)  # the number of rows, unless you override count_targets
         return (loss, outputs) if return_outputs else loss
 
 

@@ -44,7 +44,7 @@ class MyTrainer(QaTrainer):
         start = self.position_losses(outputs.start_logits, inputs["start_positions"], inputs)
         end = self.position_losses(outputs.end_logits, inputs["end_positions"], inputs)
         losses = (start + end) / 2
-        loss = losses.mean()  # over the windows; for any other divisor, override count_targets
+        loss = losses.sum() / self.divisor(inputs)  # the number of windows, unless you override count_targets
         return (loss, outputs) if return_outputs else loss
 
 

@@ -1,11 +1,14 @@
 """The cache follows content, settings and code, and is built once for each disk."""
 
 import os
+import re
 import shutil
 from functools import partial
 
 import pytest
+from filelock import FileLock
 
+from tests.helpers import faults
 from tests.helpers.launch import SAMPLES, results, script, script_path
 from tests.helpers.watch import count_tokenising
 
@@ -58,3 +61,64 @@ def test_overwrite_cache_builds_once_for_each_disk(flags, tmp_path, node, builde
     command = f"{flags('glue')} --cache_dir {tmp_path}/cache{node} --overwrite_cache"
     for _ in ("cold", "warm"):
         assert tokenisings(tmp_path, "glue", command, ranks=4, nodes=2) == builders
+
+
+PROGRAM = """
+import functools, sys
+import datasets
+sys.path.insert(0, sys.argv[1])
+import helper
+from utils_common import Cache
+from utils_common.flags import DataArguments, ModelArguments
+
+PROMPT = open(f"{sys.argv[1]}/prompt").read()
+
+def joined(batch, prompt):
+    return {"text": [prompt + text for text in batch["text"]]}
+
+def imports_late(batch):
+    import late
+    return joined(batch, late.PROMPT)
+
+def unpicklable(batch, things=(n for n in "a")):
+    return joined(batch, PROMPT)
+
+cache = Cache(ModelArguments(cache_dir=sys.argv[1]), DataArguments())
+table = datasets.Dataset.from_dict({"text": ["!"]})
+for function in (
+    lambda batch: joined(batch, PROMPT),
+    lambda batch: joined(batch, PROMPT.upper()),
+    functools.partial(joined, prompt=PROMPT),
+    helper.prompted,
+    lambda batch: helper.prompted(batch),
+    imports_late,
+    unpicklable,
+):
+    print("got", cache.map(function, table)[0]["text"])
+"""
+
+
+def test_the_cache_sees_globals_lambdas_partials_and_helpers(tmp_path):
+    (tmp_path / "mine.py").write_text(PROGRAM)
+    (tmp_path / "helper.py").write_text(
+        f"PROMPT = open('{tmp_path}/prompt').read()\nprompted = lambda batch: {{'text': [PROMPT + '!']}}"
+    )
+    for prompt in ("a", "bb"):
+        (tmp_path / "prompt").write_text(prompt)
+        (tmp_path / "late.py").write_text(f"PROMPT = {prompt!r}")
+        log = script(tmp_path / "mine.py", str(tmp_path)).ok().log
+        assert re.findall(r"got (.*)!", log) == [prompt, prompt.upper(), *[prompt] * 5]
+
+
+@pytest.mark.parametrize("name", ["rows.arrow", "about.json"])
+def test_a_damaged_entry_is_made_again_and_abandoned_ones_are_cleared(flags, tmp_path, name):
+    assert tokenisings(tmp_path, "clm", flags("clm")) == ["0"]
+    first, cache = results(tmp_path / "out"), tmp_path / "cache/everyrank"
+    for path in cache.glob(f"*/{name}"):
+        faults.flip_a_bit(path, path.stat().st_size // 2)
+    for folder in (cache / ".partial-dead", cache / ".partial-busy", tmp_path / "out/.partial-dead"):
+        folder.mkdir()
+    with FileLock(cache / "locks/busy"):
+        assert tokenisings(tmp_path, "clm", flags("clm")) == ["0"]
+    assert results(tmp_path / "out") == first
+    assert [path.name for path in tmp_path.rglob(".partial-*")] == [".partial-busy"]

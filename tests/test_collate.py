@@ -31,3 +31,9 @@ def test_left_padding_and_labels_of_their_own_length():
 def test_widening_is_padding_further():
     wide, plain = widen(PadCollator(9)(ROWS), 8, 9), PadCollator(9, length=8)(ROWS)
     assert all(torch.equal(wide[name], plain[name]) for name in plain if name != "name")
+
+
+def test_class_shares_are_not_padded_when_they_happen_to_be_as_many_as_the_tokens():
+    assert PadCollator(0, 6)([{"input_ids": [1, 2], "labels": [0.25, 0.75]}])["labels"].tolist() == [
+        [0.25, 0.75]
+    ]

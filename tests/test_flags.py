@@ -183,3 +183,40 @@ def test_a_metric_module_runs_on_several_ranks(flags, tmp_path):
     ).ok()
     scores = results(tmp_path)
     assert scores["eval_error_rate"] == pytest.approx(1 - scores["eval_accuracy"])
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "'--token s3cretWord'",
+        "--tokens3cretWord",
+        "--do_train s3cretWord",
+        "--seed s3cretWord",
+        "--token:s3cretWord",
+    ],
+)
+def test_a_stray_word_is_never_repeated(words):
+    assert "s3cret" not in script("qa", words).refused("Error").log
+
+
+ALIASES = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "words"),
+    [
+        ("a.yaml", "token:secret: 1", "token has run together"),
+        ("a.yaml", "hf_secret: 1", "not shown"),
+        ("a.yaml", "seed: 1\n  token:secret", "not a value that seed takes"),
+        ("a.yaml", ALIASES, "20 aliases"),
+        ("a.yaml", "a: &a [*a]", "10 levels"),
+        ("a.yaml", f"a: &a {'x' * 100_000}\nb: [{'*a,' * 15}]", "1,000,000 bytes"),
+        ("a.yaml", "[" * 100_000, "10 levels"),
+        ("a.json", "[" * 100_000, "10 levels"),
+        ("a.json", " " * 1_000_001, "1,000,000 bytes"),
+    ],
+    ids=range(9),
+)
+def test_a_settings_file_has_limits_and_keeps_its_secrets(tmp_path, name, content, words):
+    (tmp_path / name).write_text(content)
+    assert "secret" not in script("qa", name, cwd=tmp_path).refused(name, words).log

@@ -18,6 +18,7 @@ OWNERS = {
     "_get_default_store": torch.distributed.distributed_c10d,
     "_orig_mod": torch._dynamo.eval_frame.OptimizedModule,
     "_pytree": torch.utils._pytree,
+    "_dill": datasets.utils._dill,
     "_fingerprint": datasets.Dataset,
     "_is_accelerate_prepared": accelerate.Accelerator,
     "_no_split_modules": transformers.PreTrainedModel,

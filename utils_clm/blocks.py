@@ -1,6 +1,6 @@
 """A corpus as a data set of blocks: a cached table, or a stream that gives the same blocks."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import datasets
@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from utils_common import TrainingArguments, UserError
+from utils_common import Batch, TrainingArguments, UserError
 from utils_common.batching.batches import chunks
 from utils_common.cache import Cache
 from utils_common.console import log
@@ -77,7 +77,7 @@ class BlockStream(torch.utils.data.IterableDataset):
         self.epoch = epoch
 
     def __iter__(self) -> Iterator[dict]:
-        batches = (self.tokenize(batch, **self.settings) for batch in _batches(self.corpus.pieces()))
+        batches = (self.tokenize(batch, **self.settings) for batch in _batches(self.corpus))
         blocks = pack((row for batch in batches for row in _as_rows(batch)), self.size, self.stride)
         if self.seed is None:
             return blocks
@@ -85,20 +85,21 @@ class BlockStream(torch.utils.data.IterableDataset):
         return (group[n] for group in chunks(blocks, SHUFFLE_BLOCKS) for n in random.permutation(len(group)))
 
 
-def _batches(pieces: Iterable[Piece]) -> Iterator[dict[str, list]]:
+def _batches(corpus: Corpus) -> Iterator[Batch]:
     """Many short documents or one long piece at a time, so that memory stays flat."""
     batch, characters = [], 0
-    for piece in pieces:
+    for piece in corpus.pieces():
         batch.append(piece)
         characters += len(piece.text) + 1
         if characters >= PIECE_CHARACTERS // 2:
-            yield _as_columns(batch)
+            yield _as_columns(batch, corpus)
             batch, characters = [], 0
     if batch:
-        yield _as_columns(batch)
+        yield _as_columns(batch, corpus)
 
 
-def _as_columns(pieces: list[Piece]) -> dict[str, list]:
+def _as_columns(pieces: list[Piece], corpus: Corpus) -> Batch:
     rows = [piece.as_row() for piece in pieces]
     columns = {name: [row[name] for row in rows] for name in rows[0]}
-    return user_columns.unpack(columns, user_columns.names_in(piece.others for piece in pieces))
+    names = corpus.other_columns or user_columns.names_in(piece.others for piece in pieces)
+    return user_columns.unpack(columns, names)

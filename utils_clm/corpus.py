@@ -24,6 +24,7 @@ from .flags import ClmDataArguments
 PIECE_CHARACTERS = 1 << 16
 TEXT_COLUMNS = ("text", "content", "document", "body")
 OTHER_COLUMNS = ("id", "idx", "index")
+SURVEY = datasets.Features(rows=datasets.Value("int64"), columns=datasets.List(datasets.Value("string")))
 
 
 class Piece(NamedTuple):
@@ -45,6 +46,7 @@ class Corpus:
     skip_bad_rows: bool
     start: int = 0
     stop: int | None = None
+    other_columns: tuple[str, ...] = ()  # of a local table, in any of its rows
 
     @property
     def size(self) -> int | None:
@@ -123,7 +125,8 @@ def find_corpora(
         corpus = Corpus(
             source, _column(source, data_args), data_args.keep_linebreaks, data_args.skip_bad_rows
         )
-        start, stop = 0, _count_rows(corpus, cache, needed=holds_out)
+        corpus = _surveyed(corpus, cache, needs_size=holds_out)
+        start, stop = 0, corpus.stop
         if holds_out:
             assert stop is not None
             held = min(max(1, round(stop * data_args.validation_split_percentage / 100)), stop - 1)
@@ -158,19 +161,23 @@ def _column(source: Source, data_args: ClmDataArguments) -> str | None:
     return options[0]
 
 
-def _count_rows(corpus: Corpus, cache: Cache, needed: bool) -> int | None:
+def _surveyed(corpus: Corpus, cache: Cache, needs_size: bool) -> Corpus:
+    """The corpus with its number of rows and its columns."""
     dataset = corpus.source.dataset
     if isinstance(dataset, datasets.IterableDataset):  # reading it through would mean downloading it all
         split = (dataset.info.splits or {}).get(str(dataset.split))
-        if split and split.num_examples or not needed:
-            return split and split.num_examples or None
-    count = cache.rows(_count, datasets.Features(rows=datasets.Value("int64")), corpus=corpus)[0]["rows"]
-    if not count:
+        if split and split.num_examples or not needs_size:
+            return replace(corpus, stop=split and split.num_examples or None)
+    survey = cache.rows(_survey, SURVEY, corpus=corpus)[0]
+    if not survey["rows"]:
         raise UserError(f"{corpus.source.name} is empty.")
-    return count
+    return replace(corpus, stop=survey["rows"], other_columns=tuple(survey["columns"]))
 
 
-def _count(notes: list[str], corpus: Corpus) -> Iterator[dict[str, int]]:
-    bad_rows = BadRows(corpus.skip_bad_rows)
-    yield {"rows": sum(piece.rows for piece in corpus.pieces(bad_rows))}
+def _survey(notes: list[str], corpus: Corpus) -> Iterator[dict[str, object]]:
+    bad_rows, count, columns = BadRows(corpus.skip_bad_rows), 0, set[str]()
+    for piece in corpus.pieces(bad_rows):
+        count += piece.rows
+        columns.update(user_columns.names_in([piece.others]))
+    yield {"rows": count, "columns": sorted(columns)}
     notes += bad_rows.summary()

@@ -21,11 +21,15 @@ def tokenize_pieces(
     """Each piece's token ids, with its document's special tokens, and the bytes that each stands for.
 
     `encoded` is the tokenizer's result for the texts, with offsets and no special tokens. A column
-    that you add to it, with a number for each piece, reaches the blocks with a number for each token.
+    that you add to it, with a number for each piece or for each token, reaches the blocks.
     """
     if encoded is None:
         encoded = tokenizer(
             batch["text"], add_special_tokens=False, return_offsets_mapping=tokenizer.is_fast, verbose=False
+        )
+    if "labels" in encoded:
+        raise UserError(
+            "Labels are made when the tokens are packed. To leave a token out, give it a weight of 0."
         )
     opening, closing = _special_tokens(tokenizer, rows_are_documents)
     columns: dict[str, list] = {"ids": [], "bytes": [], "rows": batch["rows"]}
@@ -41,7 +45,13 @@ def tokenize_pieces(
             raise UserError('tokenize encoded a longer text than batch["text"]. Make the change there.')
         columns["ids"].append(np.array(before + ids + after, dtype=np.int32))
         columns["bytes"].append(np.pad(_byte_counts(text, ends), (len(before), len(after))))
-    return columns | {name: [float(value) for value in encoded[name]] for name in added_columns(encoded)}
+        for name in added_columns(encoded):
+            values = np.broadcast_to(np.asarray(encoded[name][number], dtype=np.float32), len(ids))
+            # Special tokens go with their neighbours.
+            columns.setdefault(name, []).append(
+                np.pad(values, (len(before), len(after)), "edge" if ids else "constant")
+            )
+    return columns
 
 
 def added_columns(names: Iterable[str]) -> list[str]:
@@ -93,9 +103,7 @@ def pack(pieces: Iterable[dict], size: int, stride: int) -> Iterator[dict]:
 
     for piece in pieces:
         new = {name: np.asarray(piece[name], dtype=np.int32) for name in ("ids", "bytes")}
-        new |= {
-            name: np.full(len(new["ids"]), piece[name], dtype=np.float32) for name in added_columns(piece)
-        }
+        new |= {name: np.asarray(piece[name], dtype=np.float32) for name in added_columns(piece)}
         waiting = {name: np.concatenate([waiting.get(name, part[:0]), part]) for name, part in new.items()}
         rows += piece["rows"]
         while len(waiting["ids"]) > size:

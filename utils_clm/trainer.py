@@ -1,6 +1,6 @@
 """The Trainer for language models: a few sums for each block in place of logits."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -18,8 +18,11 @@ def _next(values: Tensor, filler: int) -> Tensor:
     return pad(values[:, 1:], (0, 1), value=filler)
 
 
-def _mean(losses: Tensor, targets: Tensor) -> Tensor:
-    return losses.contiguous().sum() / (targets != IGNORE).sum().clamp(min=1)
+class _Scored(NamedTuple):
+    loss: Tensor
+    model: nn.Module
+    inputs: Inputs
+    scores: Tensor
 
 
 class ClmTrainer(Trainer):
@@ -35,7 +38,7 @@ class ClmTrainer(Trainer):
         self.slices_head = not (
             self.label_smoother or self.is_compiled or self.args.use_liger_kernel
         ) and has_plain_head(core(self.model))
-        self._scored: tuple[Inputs, Tensor] | None = None
+        self._scored: _Scored | None = None
 
     def model_inputs(self, inputs: Inputs) -> Inputs:
         # Padding comes last, where no token sees it. With no mask, attention takes its fastest path.
@@ -55,10 +58,11 @@ class ClmTrainer(Trainer):
         targets = _next(inputs["labels"], IGNORE)
         counted = targets != IGNORE
         shares = counted.float() if weights is None else counted * _next(weights, 0).float()
-        count = counted.sum().clamp(min=1)
+        count = self.divisor(inputs)
         if not model.training:
-            self._scored = inputs, self._token_scores(model, inputs)
-            return _mean(self._scored[1][..., 0] * shares, targets)
+            scores = self._token_scores(model, inputs)
+            self._scored = _Scored((scores[..., 0] * shares).sum() / count, model, inputs, scores)
+            return self._scored.loss
         if self.slices_head:
             head = core(model).get_output_embeddings()
 
@@ -69,6 +73,7 @@ class ClmTrainer(Trainer):
             with replaced(head, summed_loss):
                 return model(**self.model_inputs(inputs)).logits.sum() / count
         loss, outputs = self._loss_from_logits(model, inputs, return_outputs=True)
+        loss = loss * counted.sum() / count
         if weights is None:
             return loss
         # The model's loss may hold more, such as a router's, and already counts each token once.
@@ -93,28 +98,36 @@ class ClmTrainer(Trainer):
         with replaced(head, lambda hidden: scores_in_slices(head, hidden, targets)):
             return model(**taken).logits
 
+    def _known_scores(self, loss: Tensor, model: nn.Module, inputs: Inputs) -> Tensor | None:
+        """A loss that is just `next_token_loss` of this model and these tokens has scored them already."""
+        last, self._scored = self._scored, None
+        if last is None or last.loss is not loss or last.model is not model:
+            return None
+        return (
+            last.scores
+            if all(torch.equal(last.inputs[name], inputs[name]) for name in ("input_ids", "labels"))
+            else None
+        )
+
     def prediction_step(
         self, model: nn.Module, inputs: Inputs, prediction_loss_only: bool, **_: object
     ) -> tuple:
         """The loss is `compute_loss`'s. The sums, and so the perplexity, are always the plain ones."""
-        self._scored = None
         given = {name: value.clone() if torch.is_tensor(value) else value for name, value in inputs.items()}
-        loss = self.compute_loss(model, given, num_items_in_batch=self.targets_in(inputs) or 1)
+        loss = self.compute_loss(model, given, num_items_in_batch=self.divisor(inputs))
         if prediction_loss_only:
             return loss, None, None
         targets = _next(inputs["labels"], IGNORE)
-        # A loss that went through `next_token_loss` with the same tokens has already scored them.
-        known = self._scored
-        if known and all(torch.equal(known[0][name], inputs[name]) for name in ("input_ids", "labels")):
-            scores = known[1]
-        else:
-            scores = self._token_scores(model, inputs)
+        known = self._known_scores(loss, model, inputs)
+        scores = self._token_scores(model, inputs) if known is None else known
         losses, predicted = scores[..., 0], scores[..., 1].long()
         sums = {
             "loss": losses.sum(dim=1),
             "tokens": (targets != IGNORE).sum(dim=1),
             "correct": (predicted == targets).sum(dim=1),
-            "is_the_loss": (loss == _mean(losses, targets)).expand(len(losses)),
+            "is_the_loss": (
+                loss == losses.contiguous().sum() / (targets != IGNORE).sum().clamp(min=1)
+            ).expand(len(losses)),
             "bytes": inputs["bytes"],
             "rows": inputs["rows"],
         }

@@ -1,6 +1,8 @@
 """transformers.TrainingArguments with safe defaults, and a refusal for each mode that is not safe."""
 
 import os
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -25,6 +27,18 @@ REFUSED = {
     "deepspeed": "its checkpoints cannot be resumed exactly here. Use --fsdp to shard a model",
     "parallelism_config": "with tensor or context parallelism ranks share rows, and scores would be wrong",
 }
+
+
+# What may differ between the nodes of a job: where things are, and how a node does its own share.
+PER_NODE = re.compile(
+    r"(^|_)(token|dir|file|path|name|rank|workers|cache|metric)$|^(hub|dataloader_(?!drop)|log_)"
+    r"|^(resume_from_checkpoint|report_to|disable_tqdm|project|trackio_.*|model_revision|fsdp_config)$"
+)
+
+
+def require_same_settings(settings: Mapping[str, object]) -> None:
+    shared = {f"--{name}": str(value) for name, value in settings.items() if not PER_NODE.search(name)}
+    ranks.require_agreement(shared, "settings", "Give every node the same command.")
 
 
 def flag(default: object, help: str, **options: object) -> Any:

@@ -1,31 +1,26 @@
 """Preprocessed tables on disk, found again by what went into them: content, settings and code."""
 
-import dataclasses
-import inspect
-import json
-import sys
-import sysconfig
+import shutil
 from collections.abc import Callable, Iterable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 import datasets
 import pyarrow as pa
-import tokenizers
-import transformers
-from datasets.fingerprint import Hasher
 from datasets.table import MemoryMappedTable, concat_tables
+from filelock import FileLock
 
-from . import private
 from .batching import batches
 from .console import log
-from .data import rows, user_columns
-from .data.sources import Source
+from .data import user_columns
+from .data.cache_keys import key_of
 from .distributed import ranks
+from .errors import UserError
 from .flags import DataArguments, ModelArguments
 from .storage import files
 
 ROWS_A_BATCH = 256
+ABOUT = "about.json"
 
 
 class Cache:
@@ -37,6 +32,7 @@ class Cache:
         )
         self.overwrite = data_args.overwrite_cache
         self.workers = data_args.preprocessing_num_workers or 1
+        self._clear_abandoned()
 
     def rows(
         self, read: Callable[..., Iterable[dict]], features: datasets.Features, **settings: object
@@ -76,64 +72,44 @@ class Cache:
     def _entry(
         self, build: Callable[[Path, list[str]], None], function: Callable, inputs: object
     ) -> datasets.Dataset:
-        closure = [cell.cell_contents for cell in getattr(function, "__closure__", None) or ()]
-        versions = [transformers.__version__, tokenizers.__version__]
-        key = Hasher.hash(json.dumps([_code(function), closure, inputs, versions], default=_describe))
+        key = key_of(function, inputs)
         entry = self.folder / key
-        about = entry / "about.json"
-        # With --overwrite_cache, only an entry that this very job made is good enough.
-        if entry.exists() and (
-            not about.exists() or self.overwrite and files.read_json(about)["job"] != ranks.job_id()
-        ):
-            files.remove_folder(entry)
-        if not entry.exists():
-            with files.writing(entry), files.staging(self.folder) as stage:
-                notes: list[str] = []
-                build(stage, notes)
-                (stage / about.name).write_text(
-                    files.to_json({"job": ranks.job_id(), "notes": notes}), "utf-8"
-                )
-                files.sync(*files.files_in(stage))
-                with suppress(OSError):  # another job on this disk got there first
-                    stage.rename(entry)
-        for note in files.read_json(about)["notes"]:
+        if not self._is_usable(entry):
+            with files.writing(entry), self._lock(key):  # a second job waits here, and then finds it made
+                self._clear_abandoned(key)
+                if not self._is_usable(entry):
+                    if entry.exists() and not self.overwrite:
+                        log.warning(f"The cache entry {entry} is damaged, and is made again.")
+                    self._build(entry, build)
+        for note in files.read_json(entry / ABOUT)["notes"]:
             log.info(note)
         parts = [MemoryMappedTable.from_file(str(path)) for path in sorted(entry.glob("*.arrow"))]
         return datasets.Dataset(concat_tables(parts), fingerprint=key)
 
+    def _is_usable(self, entry: Path) -> bool:
+        try:
+            about = files.read_json(entry / ABOUT, ("job", "notes", "checksum"))
+        except (OSError, UserError):
+            return False
+        if self.overwrite and about["job"] != ranks.job_id():
+            return False
+        return ranks.local_rank() != 0 or files.is_intact(entry / ABOUT)  # a node's first rank comes first
 
-def _code(function: Callable) -> list[str]:
-    """Digests of our packages, of the function's file, and of the user's modules that it may call."""
-    home = Path(inspect.getfile(function))
-    root = Path(__file__).parent.parent
-    paths = {
-        home,
-        *(path for name in ("common", "qa", "glue", "clm") for path in root.glob(f"utils_{name}/**/*.py")),
-    }
-    if home.parent.parent != root or not home.parent.name.startswith("utils_"):
-        installed = (sysconfig.get_path("purelib"), sysconfig.get_path("stdlib"))
-        for module in list(sys.modules.values()):
-            file = getattr(module, "__dict__", {}).get("__file__") or ""
-            if file.startswith(f"{home.absolute().parent}/") and not file.startswith(installed):
-                paths.add(Path(file))
-    return [function.__qualname__, *sorted({rows.file_digest(path) for path in paths if path.is_file()})]
+    def _build(self, entry: Path, build: Callable[[Path, list[str]], None]) -> None:
+        with files.staging(self.folder, entry.name) as stage:
+            notes: list[str] = []
+            build(stage, notes)
+            files.write_index(stage / ABOUT, {"job": ranks.job_id(), "notes": notes})
+            files.sync(*files.files_in(stage))
+            files.remove_folder(entry)
+            stage.rename(entry)
 
+    def _lock(self, key: str) -> FileLock:
+        return FileLock(self.folder / "locks" / key)
 
-def _describe(value: object) -> object:
-    if isinstance(value, Source):
-        return [value.name, value.digest, value.layout]
-    if inspect.isfunction(value):
-        return [_code(value), [cell.cell_contents for cell in value.__closure__ or ()]]
-    if isinstance(value, datasets.Dataset):
-        return private.fingerprint(value)
-    if hasattr(value, "backend_tokenizer"):
-        # Each call leaves its truncation and padding behind, so a used tokenizer would look new.
-        backend = json.loads(value.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
-        options = ("model_input_names", "truncation_side", "special_tokens_map", "split_special_tokens")
-        return [backend, *(str(getattr(value, option)) for option in options)]
-    if dataclasses.is_dataclass(value):
-        return [
-            type(value).__name__,
-            {field.name: getattr(value, field.name) for field in dataclasses.fields(value)},
-        ]
-    return Hasher.hash(value)
+    def _clear_abandoned(self, own_key: str = "") -> None:
+        """A half-made entry whose lock is free was left by a job that died."""
+        for stage in self.folder.glob(f"{files.PARTIAL}*"):
+            key = stage.name.removeprefix(files.PARTIAL)
+            with suppress(OSError), nullcontext() if key == own_key else self._lock(key).acquire(timeout=0):
+                shutil.rmtree(stage)

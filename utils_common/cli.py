@@ -3,6 +3,8 @@
 import dataclasses
 import json
 import os
+import re
+import signal
 import sys
 import time
 from collections.abc import Callable
@@ -13,10 +15,12 @@ from transformers import HfArgumentParser
 from transformers.hf_argparser import string_to_bool
 
 from . import console, usage
-from .arguments import TrainingArguments
+from .arguments import TrainingArguments, require_same_settings
 from .distributed import ranks
+from .distributed.signals import exit_code
 from .errors import UserError
 from .settings import read_settings
+from .storage import lock
 
 NEVER_SAVED = {"token", "hub_token", "local_rank"}
 
@@ -24,12 +28,15 @@ NEVER_SAVED = {"token", "hub_token", "local_rank"}
 NOT_DECISIVE = {
     *("token", "cache_dir", "trust_remote_code", "overwrite_cache", "preprocessing_num_workers", "metric"),
     *("train_file", "validation_file", "test_file", "data_dir", "dataset_name"),
-    *("test_split_name", "max_predict_samples", "pad_to_max_length"),
+    *("test_split_name", "max_predict_samples", "n_best_size", "pad_to_max_length"),
 }
 
 
 class _Parser(HfArgumentParser):
     def error(self, message: str) -> NoReturn:
+        # argparse quotes the word that it could not read, which may be a stray token.
+        if found := re.match(r"argument (--\w+)\S*: (invalid|Truthy|ignored)", message):
+            raise UserError(f"{found[1]} does not take the word that follows it. See --help.")
         raise UserError(message)
 
     def format_help(self) -> str:
@@ -54,6 +61,10 @@ def parse_flags(doc: str | None, *groups: type) -> tuple[Any, ...]:
     args.provenance.settings = settings
     args.provenance.task = {name: settings[name] for name in sorted(own - NOT_DECISIVE)}
     console.quieten_libraries(args)
+    require_same_settings(settings)
+    with ranks.disk_by_disk():
+        if ranks.local_rank() == 0 and not args.dry_run:
+            lock.refuse_if_taken(args.output_path)
     console.log.info(f"Devices: {console.describe_devices(args)}")
     return tuple(parsed)
 
@@ -69,14 +80,11 @@ def _read_command_line(parser: _Parser) -> dict[str, object]:
     namespace, unknown = parser.parse_known_args(words)
     if unknown:
         # Values are not repeated, since one may be a token.
-        names = [word.partition("=")[0].lstrip("-") for word in unknown if word.startswith("--")]
-        if not names:
+        flags = [word.lstrip("-") for word in unknown if word.startswith("--")]
+        if not flags:
             raise UserError("A value on the command line has no flag. A settings file must come first.")
-        raise UserError(
-            "\n".join(
-                f"There is no flag --{name}. {usage.suggest(name, actions)}" for name in dict.fromkeys(names)
-            )
-        )
+        faults = dict.fromkeys(usage.describe_unknown(word, "flag --", actions) for word in flags)
+        raise UserError("\n".join(fault[0].upper() + fault[1:] for fault in faults))
     return vars(namespace)
 
 
@@ -87,5 +95,7 @@ def run(main: Callable[[], None]) -> None:
     except UserError as error:
         if ranks.local_rank() != 0 and "TORCHELASTIC_RUN_ID" in os.environ:
             time.sleep(8)  # if the node's first rank has the same message, torchrun ends us before then
-        print(f"Error: {error}", file=sys.stderr, flush=True)
+        print(f"Error: {console.printable_lines(str(error))}", file=sys.stderr, flush=True)
         sys.exit(1)
+    except KeyboardInterrupt:
+        sys.exit(exit_code(signal.SIGINT))

@@ -19,6 +19,11 @@ def _filler(column: str, pad_token_id: int) -> int:
     return {"input_ids": pad_token_id, "labels": IGNORE}.get(column, 0)
 
 
+def _is_per_class(column: str, dtype: torch.dtype) -> bool:
+    """Such labels may be as many as the tokens by chance."""
+    return column == "labels" and dtype.is_floating_point
+
+
 @dataclass
 class PadCollator:
     """Pads the columns that have a value for each token, to the batch's longest row or to `length`."""
@@ -46,7 +51,7 @@ class PadCollator:
             return torch.stack([tensor.to(dtype) for tensor in tensors])
 
         sizes = [len(tensor) for tensor in tensors]
-        per_token = sizes == lengths
+        per_token = sizes == lengths and not _is_per_class(column, dtype)
         width = (self.length if per_token else None) or max(sizes)
         shape = (len(tensors), width, *tensors[0].shape[1:])
         stacked = torch.full(shape, _filler(column, self.pad_token_id), dtype=dtype)
@@ -61,9 +66,11 @@ def widen(batch: Inputs, width: int, pad_token_id: int) -> Inputs:
     shape = batch["input_ids"].shape
 
     def per_token(column: str, value: object) -> bool:
-        if not isinstance(value, torch.Tensor) or value.shape != shape:
-            return False
-        return column != "labels" or not value.is_floating_point()  # those are for classes, however many
+        return (
+            isinstance(value, torch.Tensor)
+            and value.shape == shape
+            and not _is_per_class(column, value.dtype)
+        )
 
     return {
         column: pad(value, (0, width - shape[1]), value=_filler(column, pad_token_id))

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import resource
 import sys
 import time
@@ -19,13 +20,24 @@ from transformers import TrainingArguments as Arguments
 from .distributed import ranks
 
 LINE_EVERY_SECONDS = 60  # how often a log file hears of a long phase
+# What a terminal acts on, and what reorders or breaks a line.
+CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+
+
+def printable(text: str) -> str:
+    """For a user's label or id. Its line breaks are escaped too, or it could forge a line of the log."""
+    return CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def printable_lines(message: str) -> str:
+    return "\n".join(map(printable, message.split("\n")))
 
 
 class _FirstRankHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if ranks.rank() == 0:
             prefix = "Warning: " if record.levelno >= logging.WARNING else ""
-            tqdm.write(prefix + record.getMessage(), file=sys.stderr)
+            tqdm.write(prefix + printable_lines(record.getMessage()), file=sys.stderr)
 
 
 log = logging.getLogger("everyrank")
@@ -54,11 +66,11 @@ def shows_bars(args: Arguments) -> bool:
 def show(value: object) -> str:
     if isinstance(value, float):
         return f"{value:.6g}"
-    return f"{value:,}" if type(value) is int else str(value)
+    return f"{value:,}" if type(value) is int else printable(str(value))
 
 
 def first_few(names: Sequence[str], count: int = 12) -> str:
-    return ", ".join([*names[:count], "..."] if len(names) > count else names)
+    return printable(", ".join([*names[:count], "..."] if len(names) > count else names))
 
 
 def log_table(title: str, table: Mapping[str, object]) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection
 import datasets
 import torch
 import transformers
+from datasets.utils._dill import Pickler as Pickler
 from torch.utils._pytree import tree_map as tree_map
 from transformers.trainer_utils import TrainerMemoryTracker
 

@@ -8,15 +8,18 @@ import yaml
 from transformers.hf_argparser import string_to_bool
 
 from .errors import UserError
-from .usage import suggest
+from .usage import describe_unknown, is_harmless
+
+MAX_BYTES, MAX_NESTING, MAX_ALIASES = 1_000_000, 10, 20
+TOO_LARGE = f"it may hold {MAX_BYTES:,} bytes, also with its aliases written out."
+TOO_DEEP = f"it may be nested {MAX_NESTING} levels deep."
 
 
 def read_settings(path: Path, actions: dict[str, argparse.Action]) -> dict[str, object]:
     if path.suffix.lower() not in (".json", ".yaml", ".yml"):
         raise UserError("The first word must be a flag, or a .json or .yaml file of settings.")
     try:
-        data = path.read_bytes()
-        settings = json.loads(data) if path.suffix.lower() == ".json" else yaml.safe_load(data)
+        settings = _parse(path)
     except (OSError, ValueError) as error:
         raise UserError(f"Cannot read {path}: {error}") from None
     except yaml.YAMLError as error:  # its message quotes the line, which may hold a token
@@ -28,14 +31,54 @@ def read_settings(path: Path, actions: dict[str, argparse.Action]) -> dict[str, 
         raise UserError(f"{path} must map flag names to values.")
     if unknown := [str(name) for name in settings if name not in actions]:
         raise UserError(
-            "\n".join(f"{path}: there is no setting {name}. {suggest(name, actions)}" for name in unknown)
+            "\n".join(f"{path}: {describe_unknown(name, 'setting ', actions)}" for name in unknown)
         )
     for name, value in settings.items():
         try:
             settings[name] = _as_flag_value(actions[name], value)
         except (ValueError, TypeError, argparse.ArgumentTypeError):
-            raise UserError(f"{path}: {value!r} is not a value that {name} takes.") from None
+            shown = repr(value) if is_harmless(str(value)) else "what is given"
+            raise UserError(f"{path}: {shown} is not a value that {name} takes.") from None
     return settings
+
+
+def _parse(path: Path) -> object:
+    with path.open("rb") as file:
+        data = file.read(MAX_BYTES + 1)
+    if len(data) > MAX_BYTES:
+        raise UserError(TOO_LARGE)
+    if path.suffix.lower() == ".json":
+        try:
+            settings = json.loads(data)
+        except RecursionError:
+            raise UserError(TOO_DEEP) from None
+    else:
+        _check_yaml(data)
+        settings = yaml.safe_load(data)
+    _written_size(settings, depth=0)
+    return settings
+
+
+def _check_yaml(data: bytes) -> None:
+    """Before it is built, because merged aliases multiply while it is."""
+    depth = aliases = 0
+    for event in yaml.parse(data):
+        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+        aliases += isinstance(event, yaml.AliasEvent)
+        if depth > MAX_NESTING or aliases > MAX_ALIASES:
+            raise UserError(TOO_DEEP if depth > MAX_NESTING else f"it may have {MAX_ALIASES} aliases.")
+
+
+def _written_size(value: object, depth: int) -> int:
+    if not isinstance(value, dict | list):
+        return len(str(value)) + 1
+    if depth >= MAX_NESTING:
+        raise UserError(TOO_DEEP)
+    size = 1
+    for part in value.values() if isinstance(value, dict) else value:
+        if (size := size + _written_size(part, depth + 1)) > MAX_BYTES:
+            raise UserError(TOO_LARGE)
+    return size
 
 
 def _as_flag_value(action: argparse.Action, value: object) -> object:

@@ -4,7 +4,7 @@ import argparse
 import dataclasses
 import difflib
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 import transformers
 
@@ -58,10 +58,21 @@ FORMER_FLAGS = {
 }
 
 
-def suggest(name: str, known: Iterable[str]) -> str:
-    name = name.replace("-", "_")
+def is_harmless(word: str) -> bool:
+    """Whether a word may be repeated in a message. A token is long or of mixed case, or starts with hf_."""
+    return bool(re.fullmatch(r"([a-z]{1,16}\d{0,3}([_-]|$)){1,8}|[-+.\de]{1,12}", word)) and "hf_" not in word
+
+
+def describe_unknown(word: str, noun: str, known: Collection[str]) -> str:
+    """`noun` is `flag --` or `setting `. Only what can be a name is repeated, never what follows it."""
+    name = re.split(r"[^\w-]", word)[0].replace("-", "_")
+    if not is_harmless(name):
+        return f"no {noun.rstrip(' -')} has one of the names given. It is not shown, in case it is a token."
+    if name in known:
+        return f"the {noun}{name} has run together with what follows it."
     close = difflib.get_close_matches(name, list(known), n=1)
-    return FORMER_FLAGS.get(name) or (f"Did you mean --{close[0]}?" if close else "See --help.")
+    advice = FORMER_FLAGS.get(name) or (f"Did you mean --{close[0]}?" if close else "See --help.")
+    return f"there is no {noun}{name}. {advice}"
 
 
 class _Formatter(argparse.RawDescriptionHelpFormatter, argparse.ArgumentDefaultsHelpFormatter):

@@ -9,7 +9,7 @@ from datasets import Dataset
 from transformers import PreTrainedConfig
 
 from utils_common import UserError
-from utils_common.console import first_few, log
+from utils_common.console import first_few, log, printable
 from utils_common.data.cells import as_number
 from utils_common.data.sources import first_rows
 from utils_common.data.text_files import BadRow, BadRows
@@ -67,7 +67,7 @@ def choose_labels(
         log.info(f"{len(names)} labels: {first_few(names)}")
     if head and len(head) != len(labels.names or "1") and not model_args.ignore_mismatched_sizes:
         raise UserError(
-            f"The model has {len(head)} outputs ({', '.join(head[:12])}), and this data needs "
+            f"The model has {len(head)} outputs ({first_few(head)}), and this data needs "
             f"{len(labels.names or '1')}. To train a new head, add --ignore_mismatched_sizes."
         )
     checked = {split: _check(table, split, labels, data_args) for split, table in examples.tables.items()}
@@ -97,7 +97,9 @@ def _classes(examples: Examples, head: list[str], data_args: GlueDataArguments) 
     if given and len({_key(name) for name in given}) < len(given):
         raise UserError("--labels names a label twice.")
     if given and named and sorted(map(_key, given)) == sorted(map(_key, named)) and not _same(given, named):
-        raise UserError(f"--labels contradicts the model, whose order is {','.join(named)}. Leave it out.")
+        raise UserError(
+            f"--labels contradicts the model, whose order is {printable(','.join(named))}. Leave it out."
+        )
     names = given or named or declared or _from_data(examples, seen, len(head))
     if len(names) < 2:
         raise UserError(f"The data has one label, {names[0]!r}. Name all the classes with --labels.")
@@ -107,7 +109,7 @@ def _classes(examples: Examples, head: list[str], data_args: GlueDataArguments) 
         return Labels(tuple(names), {str(number): ids[_key(name)] for number, name in enumerate(declared)})
     if declared and any(ids.get(_key(name), number) != number for number, name in enumerate(declared)):
         raise UserError(
-            f"The data's labels ({', '.join(declared)}) match the model's ({', '.join(names)}) only in part. "
+            f"The data's labels ({first_few(declared)}) match the model's ({first_few(names)}) only in part. "
             "Give the data's labels in the order of the model's outputs, with --labels."
         )
     if declared and len(declared) != len(names) and not given:
@@ -133,7 +135,7 @@ def _from_data(examples: Examples, seen: list[str], outputs: int) -> list[str]:
     if "train" not in examples.tables and (outputs or not seen):
         raise UserError(
             "The model's outputs have no names to match with the data's labels "
-            f"({', '.join(sorted(seen)[:12])}). Give their order with --labels."
+            f"({first_few(sorted(seen))}). Give their order with --labels."
         )
     _refuse_slips(examples, seen)
     return sorted(seen, key=_key if None in numbers else lambda label: as_number(label) or 0)
@@ -181,7 +183,7 @@ def _check(table: Dataset, split: str, labels: Labels, data_args: GlueDataArgume
                 else "--labels gives other names and their order"
             )
             bad_rows.report(
-                BadRow(f"{place}: the label {label!r} is not among {', '.join(labels.names[:12])} ({hint}).")
+                BadRow(f"{place}: the label {label!r} is not among {first_few(labels.names)} ({hint}).")
             )
     log.info(bad_rows.summary()[0])
     if not good:

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import re
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
@@ -11,6 +12,7 @@ from scipy.special import softmax
 from transformers.trainer_utils import PredictionOutput
 
 from utils_common import Trainer
+from utils_common.data.cells import as_number
 
 from .flags import GlueDataArguments
 from .labels import Labels
@@ -141,6 +143,12 @@ def write_predictions(
 def _two_columns(predictions: Iterable[str]) -> str:
     text = io.StringIO()
     csv.writer(text, delimiter="\t", lineterminator="\n").writerows(
-        [("index", "prediction"), *enumerate(predictions)]
+        [("index", "prediction"), *enumerate(map(_inert, predictions))]
     )
     return text.getvalue()
+
+
+def _inert(cell: str) -> str:
+    """A spreadsheet runs a cell that starts like a formula. An apostrophe marks it as text."""
+    is_formula = re.match(r"\s*[=+\-@].", cell, re.DOTALL) and as_number(cell) is None
+    return f"'{cell}" if is_formula else cell

@@ -7,7 +7,7 @@ import datasets
 
 from utils_common import TrainingArguments, UserError
 from utils_common.cache import Cache
-from utils_common.console import log
+from utils_common.console import log, printable
 from utils_common.data import sources, user_columns
 from utils_common.data.cells import Row, as_name, is_blank
 from utils_common.data.json_files import as_row
@@ -67,7 +67,7 @@ def _read(
                     f"{', '.join(name[:40] for name in row.cells)}. If it has no header, give --column_names."
                 )
             name = str(number) if is_blank(row.cells.get("id")) else as_name(row.text("id"))
-            row = Row(f"{row.place} (id {name})", row.cells)
+            row = Row(f"{row.place} (id {printable(name)})", row.cells)
             if name in places:
                 raise row.bad(f"this id is already taken, by {places[name]}")
             question: dict = {

@@ -44,7 +44,7 @@ class QaTrainer(Trainer):
             self.position_losses(outputs[f"{end}_logits"], inputs[f"{end}_positions"], inputs)
             for end in ("start", "end")
         )
-        loss = torch.stack(list(losses)).mean()
+        loss = torch.stack(list(losses)).sum() / 2 / self.divisor(inputs)
         return (loss, outputs) if return_outputs else loss
 
     def position_losses(self, logits: torch.Tensor, gold: torch.Tensor, inputs: Inputs) -> torch.Tensor:
@@ -63,7 +63,7 @@ class QaTrainer(Trainer):
     ) -> tuple:
         if "start_positions" in inputs:
             loss, outputs = self.compute_loss(
-                model, dict(inputs), return_outputs=True, num_items_in_batch=self.targets_in(inputs)
+                model, dict(inputs), return_outputs=True, num_items_in_batch=self.divisor(inputs)
             )
         else:
             loss, outputs = None, model(**self.model_inputs(inputs))

@@ -77,7 +77,9 @@ def _windows(
     windowing: Windowing,
     for_training: bool,
 ) -> Iterator[dict]:
-    offsets = zip(sides, pair.pop("offset_mapping"), strict=True)
+    offsets = list(zip(sides, pair.pop("offset_mapping"), strict=True))
+    if any(side == 1 and end > len(question["context"]) for side, (_, end) in offsets):
+        raise UserError('tokenize encoded a longer text than batch["context"]. Make the change there.')
     spans = [_trim(question["context"], *span) if side == 1 else None for side, span in offsets]
     is_labelled = "answers" in question
     gold = _gold_tokens(spans, question) if is_labelled else None
@@ -114,7 +116,7 @@ def _gold_tokens(spans: list[tuple[int, int] | None], question: dict) -> tuple[i
     for text, start in zip(question["answers"], question["answer_starts"], strict=True):
         if start >= 0 and question["context"][start : start + len(text)].lower() != text.lower():
             raise UserError(
-                f"After tokenize's changes, the answer to question {question['id']} is not at its place "
+                f"After tokenize's changes, the answer to question {question['id']!r} is not at its place "
                 "in the context. Move its `answer_starts` with it."
             )
         inside = [

@@ -161,3 +161,26 @@ def test_numbers_as_people_write_them():
         "1.5",
         "1,000",
     ]
+
+
+def test_a_whole_json_file_has_a_limit_after_decompression(tmp_path, monkeypatch):
+    monkeypatch.setattr("utils_common.data.json_files.MAX_WHOLE_CHARACTERS", 5000)
+    assert read(tmp_path, "a.json.gz", gzip.compress(json.dumps(ROWS).encode())) == ROWS
+    with pytest.raises(UserError, match="may hold 5,000 characters.*JSON Lines"):
+        read(tmp_path, "a.json.gz", gzip.compress(json.dumps(ROWS * 100).encode()))
+
+
+def test_the_header_check_does_not_compare_every_pair_of_columns(tmp_path, monkeypatch):
+    comparisons = []
+
+    class Name(str):
+        __hash__ = str.__hash__
+
+        def __eq__(self, other):
+            comparisons.append(other)
+            return str.__eq__(self, other)
+
+    monkeypatch.setattr("utils_common.data.csv_files.column_key", Name)
+    header = ",".join(f"c{number}" for number in range(500))
+    assert len(read(tmp_path, "a.csv", f"{header}\n{header.upper()}\n")[0]) == 500
+    assert len(comparisons) < 2000

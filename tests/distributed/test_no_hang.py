@@ -6,10 +6,11 @@ import time
 from functools import partial
 
 import pytest
+import torch
 
 from tests.helpers import faults, tiny
-from tests.helpers.launch import script, spawn
-from utils_common import TrainingArguments, rank_zero_first
+from tests.helpers.launch import read, script, spawn
+from utils_common import TrainingArguments, UserError, rank_zero_first
 
 pytestmark = pytest.mark.cpu
 
@@ -118,3 +119,38 @@ def test_sigterm_outside_training_ends_the_process_at_once(train, tmp_path):
     job = train((9, faults.terminate, None, "on_prediction_step"), "--do_eval", ranks=1)
     assert job.codes == [-signal.SIGTERM]
     assert not (tmp_path / "eval_results.json").exists()
+
+
+@pytest.mark.parametrize(
+    ("step", "rank", "event", "kind"),
+    [
+        (2, 0, "on_step_begin", KeyError),
+        (2, 1, "on_step_end", UserError),
+        (9, 1, "on_train_end", KeyError),
+        (9, 2, "on_predict", KeyError),
+    ],
+)
+def test_a_callbacks_exception_is_the_cause_on_every_rank(train, tmp_path, step, rank, event, kind):
+    job = train((step, partial(faults.fail, kind), rank, event), "--do_eval", ranks=3)
+    assert 0 not in job.codes and all("the cause" in log for log in job.logs), job.log
+    assert "dead" not in job.log
+    assert not read(tmp_path / "run_record.json")["finished"]
+
+
+class FailingRows(list):
+    def __getitem__(self, number):
+        if torch.utils.data.get_worker_info() and faults.on_rank(1):
+            faults.fail()
+        return super().__getitem__(number)
+
+
+def train_with_a_failing_worker(folder):
+    tiny.trainer(
+        folder, trainer={"train_dataset": FailingRows(tiny.rows(20))}, dataloader_num_workers=1
+    ).train()
+
+
+def test_a_workers_exception_is_the_cause_on_every_rank(tmp_path):
+    job = spawn(2, train_with_a_failing_worker, tmp_path, timeout=60)
+    assert 0 not in job.codes and all("the cause" in log for log in job.logs), job.log
+    assert "dead" not in job.log and not read(tmp_path / "run_record.json")["finished"]

@@ -119,8 +119,8 @@ def test_a_question_has_its_articles_title_and_a_moved_answer_is_noticed(flags, 
 @pytest.mark.parametrize(
     ("task", "old", "new"),
     [
-        ("glue", "losses.mean()", "3 * losses.mean()"),
-        ("qa", "losses.mean()", "3 * losses.mean()"),
+        ("glue", "losses.sum()", "3 * losses.sum()"),
+        ("qa", "losses.sum()", "3 * losses.sum()"),
         ("clm", "return self.next_token_loss(", "return 3 * self.next_token_loss("),
         (
             "clm",
@@ -150,3 +150,67 @@ def test_a_users_own_flag_may_be_a_fraction(flags, tmp_path):
     )
     script(copy, f"{flags('glue')} --do_train --max_steps 1 --max_noise 0.2 --output_dir {tmp_path}").ok()
     assert read(tmp_path / "run_settings.json")["max_noise"] == 0.2
+
+
+@pytest.mark.parametrize(
+    ("task", "old", "new", "words"),
+    [
+        ("glue", "args=args,", "args=args, compute_loss_func=print,", "does not call compute_loss_func"),
+        ("clm", "args=args,", "args=args, compute_loss_func=print,", "does not call compute_loss_func"),
+        (
+            "qa",
+            'batch["context"], return',
+            '["a title: " + c for c in batch["context"]], return',
+            "longer text",
+        ),
+        (
+            "clm",
+            "    return utils_clm.tok",
+            "    encoded['labels'] = []\n    return utils_clm.tok",
+            "weight of 0",
+        ),
+    ],
+)
+def test_an_edit_that_would_not_do_what_it_says_is_refused(flags, tmp_path, task, old, new, words):
+    copy = edited(task, tmp_path / "mine.py", old, new)
+    script(copy, f"{flags(task)} {ONE_STEP} --output_dir {tmp_path}/out").refused(words)
+
+
+def test_perplexity_is_the_trained_models_when_the_loss_also_runs_another(flags, tmp_path):
+    other = (
+        "self.next_token_loss(model, inputs) - self.next_token_loss(type(model)(model.config).eval(), inputs)"
+    )
+    copy = edited("clm", tmp_path / "mine.py", "self.next_token_loss(model, inputs, weights=None)", other)
+    for name, program in {"mine": copy, "plain": "clm"}.items():
+        script(program, f"{flags('clm')} --do_eval --output_dir {tmp_path}/{name}").ok()
+    assert results(tmp_path / "mine")["perplexity"] == results(tmp_path / "plain")["perplexity"]
+
+
+@pytest.mark.parametrize("task", ["glue", "clm"])
+def test_dividing_by_the_weights_gives_one_model(flags, tmp_path, task):
+    rows = [{"text": text * 3, "label": n % 2, "weight": WEIGHTS[n]} for n, text in enumerate(TEXTS)]
+    copy = edit_from_the_docs(task, tmp_path / "mine.py")
+    by_weight = (
+        "    def count_targets(self, inputs):\n        return inputs['weight'].sum()\n\n    def compute_loss"
+    )
+    edited(copy, copy, "    def compute_loss", by_weight)
+    command = f"{flags(task)} {write_rows(tmp_path / 'a.jsonl', rows)} {ONE_STEP} --do_eval"
+    for ranks, size in ((1, 6), (2, 1)):
+        split = f"--per_device_train_batch_size {size} --gradient_accumulation_steps {6 // ranks // size}"
+        script(
+            copy,
+            f"{command} {split} --per_device_eval_batch_size {size} --output_dir {tmp_path}/{ranks}",
+            ranks,
+        ).ok()
+    assert weight_gap(tmp_path / "1", tmp_path / "2") < 1e-5
+    assert results(tmp_path / "1")["eval_loss"] == pytest.approx(
+        results(tmp_path / "2")["eval_loss"], rel=1e-4
+    )
+
+
+def test_a_stream_has_a_column_that_only_its_first_row_has(flags, tmp_path):
+    rows = [{"text": "soup", "title": "a"}, *[{"text": "cold " * 4000}] * 4]
+    copy = edited("clm", tmp_path / "mine.py", "    encoded = ", "    batch['title']\n    encoded = ")
+    command = f"{flags('clm')} {write_rows(tmp_path / 'a.jsonl', rows)} --streaming --do_eval"
+    script(copy, f"{command} --output_dir {tmp_path}/out").ok()
+    assert results(tmp_path / "out")["eval_samples"] == 5

@@ -13,6 +13,8 @@ def on_rank(rank):
 
 
 def at_step(step, action, rank=None, event="on_step_end"):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
+
     def handle(self, args, state, control, **_):
         if state.global_step == step and on_rank(rank):
             action()
@@ -28,6 +30,20 @@ def kill():
 
 def terminate():
     os.kill(os.getpid(), signal.SIGTERM)
+
+
+def send(number):
+    os.kill(os.getpid(), number)
+
+
+def fail(kind=KeyError):
+    raise kind("the cause")
+
+
+def flip_a_bit(path, place=-9):
+    data = bytearray(path.read_bytes())
+    data[place] ^= 1
+    path.write_bytes(data)
 
 
 def stall():

@@ -191,3 +191,7 @@ def weight_gap(first, second):
     first, second = (load_file(next(Path(folder).glob("*model.safetensors"))) for folder in (first, second))
     assert first.keys() == second.keys()
     return max((first[name] - second[name]).abs().max().item() for name in first)
+
+
+def contents(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}

@@ -1,6 +1,7 @@
 """What goes into the output folder, and what may never be lost from it."""
 
 import html
+import json
 import re
 import shutil
 from functools import partial
@@ -9,27 +10,11 @@ import pytest
 import transformers
 import yaml
 
-from tests.helpers import faults
-from tests.helpers.launch import SAMPLES, read, results, script, weight_gap
+from tests.helpers import faults, tiny
+from tests.helpers.launch import SAMPLES, contents, read, results, script, weight_gap
 from tools.events import read_events
 
 SECRET = "hf_NotARealTokenButStillSecret"
-
-
-@pytest.fixture
-def train(flags, tmp_path):
-    def run(extra="", **options):
-        return script(
-            "glue",
-            f"{flags('glue')} --do_train --max_steps 4 --save_steps 2 --output_dir {tmp_path}/out {extra}",
-            **options,
-        )
-
-    return run
-
-
-def contents(folder):
-    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def test_a_finished_run_is_refused_and_overwriting_spares_the_users_files(train, tmp_path):
@@ -159,3 +144,35 @@ def test_a_users_text_stays_text_in_tensorboard(models, tmp_path):
         r"<td>(\d+)</td>", markdown_to_safe_html(events["eval/confusion_matrix/text_summary"][0][1])
     )
     assert matrix in (["1", "0", "1", "0"], ["0", "1", "0", "1"])  # the same text gets the same prediction
+
+
+def test_a_label_is_neither_a_formula_nor_a_command_to_the_terminal(models, tmp_path):
+    names = ["=1+2", "\x1b[2Jred\nError: forged", "-1"]
+    rows = [{"text": "soup", "label": name} for name in names]
+    (tmp_path / "rows.json").write_text(json.dumps(rows))
+    for winner, shown in enumerate(["'=1+2", None, "-1"]):
+        model = tiny.bert(id2label=dict(enumerate(names)))
+        model.classifier.bias.data[winner] += 99
+        model.save_pretrained(tmp_path / "model")
+        command = (
+            f"--model_name_or_path {tmp_path}/model --tokenizer_name {models}/bert --do_eval --do_predict"
+        )
+        files = f"--validation_file {tmp_path}/rows.json --test_file {tmp_path}/rows.json"
+        log = script("glue", f"{command} {files} --output_dir {tmp_path}/out").ok().log
+        assert "\x1b" not in log and "\nError" not in log and "\\x1b[2Jred\\nError" in log
+        assert shown is None or f"0\t{shown}\n" in (tmp_path / "out/predict_results.txt").read_text()
+        first = json.loads((tmp_path / "out/eval_predictions.jsonl").read_text().splitlines()[0])
+        assert first["prediction"] == names[winner]
+
+
+def test_an_id_is_escaped_in_an_error(flags, tmp_path):
+    row = {"id": "\x1b]0;x\x07\nforged", "question": "what", "context": "soup", "answer": "soup"}
+    (tmp_path / "rows.json").write_text(json.dumps([row, row]))
+    job = script("qa", f"{flags('qa')} --do_eval --validation_file {tmp_path}/rows.json").refused(
+        "already taken"
+    )
+    assert "\x1b" not in job.log and "\nforged" not in job.log
+
+
+def test_a_qa_dry_run_needs_no_evaluation(flags):
+    assert "All went well" in script("qa", f"{flags('qa')} --do_train --dry_run").ok().log

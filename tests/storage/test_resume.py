@@ -1,6 +1,8 @@
 """A run that is killed, or runs out of disk, goes on as if nothing had happened."""
 
 import random
+import signal
+import time
 from functools import partial
 
 import pytest
@@ -153,3 +155,69 @@ def test_an_explicit_checkpoint_extends_a_finished_run_but_takes_no_other_change
     assert read(tmp_path / "trainer_state.json")["global_step"] == 12
     assert [step for step, _ in read_events(tmp_path)["eval/loss"]] == [4, 8, 12]
     assert checkpoints(tmp_path) == [10, 12]
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGHUP, signal.SIGUSR1])
+def test_other_signals_save_as_sigterm_does(command, unbroken, tmp_path, number):
+    job = script(
+        "glue", f"{command} {tmp_path}", 2, before=partial(faults.at_step, 5, partial(faults.send, number), 1)
+    )
+    assert job.refused(f"{number.name} at step 5").codes == [128 + number] * 2
+    script("glue", f"{command} {tmp_path}", 2).ok()
+    assert_same_run(tmp_path, unbroken)
+
+
+def interrupt_twice():
+    for _ in range(2):
+        faults.send(signal.SIGINT)
+        time.sleep(0.1)
+    faults.stall()
+
+
+def test_a_second_ctrl_c_exits_at_once(command, tmp_path):
+    job = script(
+        "glue",
+        f"{command} {tmp_path} --sigterm_timeout 500",
+        before=partial(faults.at_step, 3, interrupt_twice),
+        timeout=60,
+    )
+    assert job.refused().codes == [130] and checkpoints(tmp_path) == [2]
+
+
+def test_ctrl_c_outside_training_shows_no_traceback(command, tmp_path):
+    fault = 24, partial(faults.send, signal.SIGINT), None, "on_predict"
+    assert script(
+        "glue", f"{command} {tmp_path}", before=partial(faults.at_step, *fault)
+    ).refused().codes == [130]
+
+
+def terminate_and_crawl():
+    faults.terminate()
+    time.sleep(1)
+
+
+@pytest.mark.parametrize("step", [4, 12])
+def test_a_signal_in_a_long_evaluation_saves_and_the_restart_evaluates(command, tmp_path, step):
+    command = f"{command} {tmp_path}/{{}} --per_device_eval_batch_size 1"
+    command += " --load_best_model_at_end --save_strategy epoch"
+    script("glue", command.format("whole"), 2).ok()
+    fault = step, terminate_and_crawl, 1, "on_prediction_step"
+    job = script(
+        "glue", f"{command.format('cut')} --sigterm_timeout 6", 2, before=partial(faults.at_step, *fault)
+    )
+    assert job.codes == [143, 143] and checkpoints(tmp_path / "cut")[-1] == step
+    assert step not in history(tmp_path / f"cut/checkpoint-{step}", "eval_loss")
+    script("glue", command.format("cut"), 2).ok()
+    assert_same_run(tmp_path / "cut", tmp_path / "whole")
+    assert checkpoints(tmp_path / "cut") == checkpoints(tmp_path / "whole")
+
+
+@pytest.mark.parametrize("step", [5, 6], ids=["between saves", "at a save"])
+def test_a_signals_save_can_be_resumed_under_save_only_model(command, unbroken, tmp_path, step):
+    command = f"{command} {tmp_path} --save_only_model"
+    assert script("glue", command, 2, before=partial(faults.at_step, step, faults.terminate)).codes == [
+        143,
+        143,
+    ]
+    assert f"checkpoint-{step}\n" in script("glue", command, 2).ok().log
+    assert_same_run(tmp_path, unbroken)

@@ -71,12 +71,18 @@ def train_by_sgd(folder, way):
         def training_step(self, *arguments):
             return super().training_step(*arguments) + super().training_step(*arguments)
 
+    class Swapping(transformers.TrainerCallback):
+        def on_epoch_begin(self, *_, **__):
+            trainer.optimizer = torch.optim.SGD(model.parameters(), lr=0.2)
+
     model, parts = tiny.bert(), {"train_dataset": ROWS}
     if way == "optimizers":
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
         parts["optimizers"] = optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, lambda _: 2)
     elif way == "optimizer class":
         parts["optimizer_cls_and_kwargs"] = torch.optim.SGD, {"lr": 0.2}
+    elif way == "callback":
+        parts["callbacks"] = [Swapping]
     settings = {"optim": "sgd", "lr_scheduler_type": "constant", "max_grad_norm": 0, "max_steps": 2}
     kind = Doubling if way == "training_step" else Trainer
     trainer = tiny.trainer(folder, model, kind, parts, learning_rate=0.1, **settings)
@@ -84,7 +90,7 @@ def train_by_sgd(folder, way):
     trainer.save_model()
 
 
-@pytest.mark.parametrize("way", ["optimizers", "optimizer class", "training_step"])
+@pytest.mark.parametrize("way", ["optimizers", "optimizer class", "training_step", "callback"])
 def test_a_users_optimiser_or_training_step(tmp_path, way):
     model = tiny.bert()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.2)

@@ -2,6 +2,7 @@
 
 import math
 import os
+import signal
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import chain, count, islice, pairwise
@@ -86,6 +87,7 @@ def _as_is(batches: list[Batch]) -> list[Batch]:
 def _leave_process_group(worker_id: int) -> None:
     # torchrun sends SIGTERM to a rank's whole group, and a dead worker would abort the last save.
     os.setpgrp()
+    signal.set_wakeup_fd(-1)  # or the rank would take a signal to this worker for a second one of its own
 
 
 class Loader:

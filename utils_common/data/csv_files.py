@@ -2,6 +2,7 @@
 
 import csv
 import re
+from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from itertools import islice
@@ -44,7 +45,7 @@ def read_csv(path: Path, layout: Layout, known: Collection[str], bad_rows: BadRo
             log.info(f"{path}: the header is line {header + 1}; what is above it is taken for a title.")
     while len(names) > 1 and not names[-1]:
         names.pop()
-    if repeated := [name for name in names if name and names.count(name) > 1]:
+    if repeated := [name for name, times in Counter(names).items() if name and times > 1]:
         raise UserError(
             f"{path}: two columns are called {repeated[0]!r}. Rename one or, if the file has no header, "
             "give --column_names."

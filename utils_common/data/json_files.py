@@ -2,14 +2,15 @@
 
 import json
 from collections.abc import Iterator
-from itertools import islice
+from itertools import accumulate, islice
 from pathlib import Path
 
 from ..errors import UserError
 from .cells import Row, column_key
-from .text_files import BadRow, BadRows, kind_of, read_lines, read_whole_lines
+from .text_files import BadRow, BadRows, kind_of, open_text, read_lines, read_whole_lines
 
 MAX_NESTING = 50
+MAX_WHOLE_CHARACTERS = 500_000_000  # once parsed, that takes several GB on every node
 
 
 def read_json(path: Path, encoding: str, bad_rows: BadRows) -> Iterator[Row]:
@@ -19,7 +20,7 @@ def read_json(path: Path, encoding: str, bad_rows: BadRows) -> Iterator[Row]:
                 if line.strip():
                     yield as_row(f"{path}, line {number}", _parse(line, path, number))
         return
-    text = "".join(read_lines(path, encoding))
+    text = _read_whole(path, encoding)
     try:
         records = _records(_parse(text, path, 1)) if text.strip() else []
     except BadRow as error:  # the whole file is one value, so there is nothing to skip to
@@ -27,6 +28,19 @@ def read_json(path: Path, encoding: str, bad_rows: BadRows) -> Iterator[Row]:
     for number, record in enumerate(records, start=1):
         with bad_rows:
             yield as_row(f"{path}, record {number}", record)
+
+
+def _read_whole(path: Path, encoding: str) -> str:
+    """It is measured first, so that a refusal takes no memory, however well the file was compressed."""
+    with open_text(path, encoding) as file:
+        sizes = accumulate(len(part) for part in iter(lambda: file.read(1 << 20), ""))
+        if any(size > MAX_WHOLE_CHARACTERS for size in sizes):
+            raise UserError(
+                f"{path}: a JSON file that is one value may hold {MAX_WHOLE_CHARACTERS:,} characters. "
+                "Save it as JSON Lines, with a row on each line."
+            )
+        file.seek(0)
+        return file.read().removeprefix("\ufeff")
 
 
 def as_row(place: str, record: object) -> Row:

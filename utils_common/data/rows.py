@@ -9,8 +9,10 @@ from typing import Any, TypeAlias
 
 import datasets
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 import torch
+import xxhash
 
 DIGEST_ROWS = 2000
 
@@ -77,13 +79,41 @@ def _plain(value: object) -> object:
     return type(value).__name__
 
 
-def fingerprint(dataset: Rows) -> str:
+def content_digest(dataset: Rows) -> str:
+    """Of every row of a list or a `datasets.Dataset`. A data set that computes its rows is sampled."""
+    hasher = xxhash.xxh3_64()
+    if isinstance(dataset, datasets.Dataset):
+        for table in dataset.with_format("arrow").iter(batch_size=1000):
+            for column in table.columns:
+                _hash_column(hasher, column.combine_chunks())
+    elif isinstance(dataset, list | tuple):
+        for row in dataset:
+            hasher.update(digest(row).encode())
+    return hasher.hexdigest() + fingerprint(dataset, DIGEST_ROWS)
+
+
+def _hash_column(hasher: xxhash.xxh3_64, column: pa.Array) -> None:
+    """By its values, because equal tables may be laid out differently."""
+    if pa.types.is_list(column.type) or pa.types.is_large_list(column.type):
+        _hash_column(hasher, pc.list_value_length(column))
+        _hash_column(hasher, column.flatten())
+    elif (
+        pa.types.is_primitive(column.type) and not pa.types.is_temporal(column.type) and not column.null_count
+    ):
+        hasher.update(column.to_numpy(zero_copy_only=False).tobytes())
+    else:
+        hasher.update(repr(column.to_pylist()).encode())
+
+
+def fingerprint(dataset: Rows, computed_rows: int = 16) -> str:
     """A quick digest of a data set: its size, and rows from all over it. Streams are not read."""
     if dataset is None or is_stream(dataset):
         return digest(size(dataset))
     if isinstance(dataset, dict):
         return digest({name: fingerprint(part) for name, part in dataset.items()})
-    count = DIGEST_ROWS if isinstance(dataset, datasets.Dataset | list) else 16  # others may load files
+    count = (
+        DIGEST_ROWS if isinstance(dataset, datasets.Dataset | list) else computed_rows
+    )  # they may load files
     numbers = np.linspace(0, len(dataset) - 1, min(count, len(dataset)), dtype=int).tolist()
     return digest(
         [len(dataset), *(digest(fetch(dataset, numbers[i : i + 64])) for i in range(0, len(numbers), 64))]

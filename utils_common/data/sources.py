@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import TypeVar
 
 import datasets
 import pyarrow as pa
@@ -17,6 +18,7 @@ from ..flags import DataArguments, ModelArguments, split_commas
 from . import rows
 from .cells import Row, column_key
 from .csv_files import Layout, read_csv
+from .folders import files_by_split
 from .json_files import as_row, read_json
 from .rows import Rows
 from .text_files import BadRows, kind_of, read_lines
@@ -29,6 +31,8 @@ TABLES, JSON, TEXT = (
 )
 TEXT_PART_CHARACTERS = 1 << 16
 
+T = TypeVar("T")
+
 
 @dataclass
 class Source:
@@ -38,11 +42,13 @@ class Source:
     paths: list[Path] = field(default_factory=list)
     layout: Layout = Layout()
     dataset: Rows = None
+    _read_as: dict[Path, tuple[object, str]] = field(default_factory=dict)  # each file's stamp and digest
 
     @cached_property
     def digest(self) -> str:
         if self.paths:
-            digests = [rows.file_digest(path) for path in self.paths]
+            self._read_as = {path: (_stamp(path), rows.file_digest(path)) for path in self.paths}
+            digests = [self._read_as[path][1] for path in self.paths]
             return digests[0] if len(digests) == 1 else rows.digest(digests)
         if isinstance(self.dataset, datasets.Dataset):
             return private.fingerprint(self.dataset)
@@ -67,21 +73,48 @@ class Source:
         if self.dataset is not None:
             yield from _numbered(self.name, self.dataset)
         for path in self.paths:
-            if kind_of(path) in JSON:
-                yield from read_json(path, self.layout.encoding, bad_rows)
-            elif kind_of(path) == ".parquet":
-                yield from _read_parquet(path)
-            elif kind_of(path) in TABLES or self.layout.delimiter or kind_of(path) == ".txt":
-                yield from read_csv(path, self.layout, known, bad_rows)
-            else:
-                raise UserError(
-                    f"{path}: cannot tell the format from the name. Save it as .csv, .tsv, .json, .jsonl "
-                    "or .parquet or, for run_clm.py, as .txt."
-                )
+            yield from self._while_unchanged(path, self._read(path, known, bad_rows))
 
     def documents(self) -> Iterator[Iterator[str]]:
         """For text files: each file's lines. A very long line comes in parts."""
-        return (read_lines(path, self.layout.encoding, TEXT_PART_CHARACTERS) for path in self.paths)
+        for path in self.paths:
+            yield self._while_unchanged(path, read_lines(path, self.layout.encoding, TEXT_PART_CHARACTERS))
+
+    def _read(self, path: Path, known: Collection[str], bad_rows: BadRows) -> Iterator[Row]:
+        if kind_of(path) in JSON:
+            return read_json(path, self.layout.encoding, bad_rows)
+        if kind_of(path) == ".parquet":
+            return _read_parquet(path)
+        if kind_of(path) in TABLES or self.layout.delimiter or kind_of(path) == ".txt":
+            return read_csv(path, self.layout, known, bad_rows)
+        raise UserError(
+            f"{path}: cannot tell the format from the name. Save it as .csv, .tsv, .json, .jsonl "
+            "or .parquet or, for run_clm.py, as .txt."
+        )
+
+    def _while_unchanged(self, path: Path, items: Iterator[T]) -> Iterator[T]:
+        """The run is known by the file's digest, so nothing read from another content may get through."""
+        for item in items:
+            self._require_unchanged(path)
+            yield item
+        self._require_unchanged(path)
+
+    def _require_unchanged(self, path: Path) -> None:
+        if path in self._read_as and (stamp := _stamp(path)) != self._read_as[path][0]:
+            digest = self._read_as[path][1]
+            if stamp is None or rows.file_digest(path) != digest:
+                raise UserError(
+                    f"{path} has changed since this run began. Put it back to go on, or start anew."
+                )
+            self._read_as[path] = stamp, digest  # it was only touched
+
+
+def _stamp(path: Path) -> object:
+    try:
+        facts = path.stat()
+    except FileNotFoundError:
+        return None
+    return facts.st_size, facts.st_mtime_ns, facts.st_ctime_ns
 
 
 def _numbered(name: str, records: Iterable[object]) -> Iterator[Row]:
@@ -137,12 +170,9 @@ def open_dataset(
         return {"train": _saved_source(folder)}
     try:
         if folder.is_dir():  # `datasets` says which files make a split; our reader keeps their cells as text
-            found = datasets.load_dataset_builder(
-                str(folder.resolve()), config, cache_dir=model_args.cache_dir
-            )
             return {
-                str(split): Source(f"{name} ({split})", [Path(path) for path in paths], layout_of(data_args))
-                for split, paths in found.config.data_files.items()
+                split: Source(f"{name} ({split})", paths, layout_of(data_args))
+                for split, paths in files_by_split(folder, config, model_args.cache_dir).items()
             }
         name = f"{HUB_OWNERS[name]}/{name}" if name in HUB_OWNERS else name
         splits = datasets.load_dataset(

@@ -3,8 +3,10 @@
 import gzip
 import zlib
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TextIO
 
 from ..errors import UserError
 
@@ -45,17 +47,12 @@ def kind_of(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def read_lines(path: Path, encoding: str, limit: int = MAX_ROW_CHARACTERS) -> Iterator[str]:
-    """Lines that end in \\n, however the file ends them. One longer than `limit` comes in parts."""
+@contextmanager
+def open_text(path: Path, encoding: str) -> Iterator[TextIO]:
     opener = gzip.open if path.suffix.lower() == ".gz" else open
     try:
         with opener(path, "rt", encoding=encoding) as file:
-            line = file.readline(limit).removeprefix("\ufeff")
-            if "\0" in line:  # UTF-16 with no byte-order mark is valid UTF-8
-                raise UnicodeError
-            while line:
-                yield line
-                line = file.readline(limit)
+            yield file
     except UnicodeError:
         raise UserError(
             f"{path} is not {encoding} text. Save it as UTF-8, or name its encoding, as in "
@@ -65,6 +62,17 @@ def read_lines(path: Path, encoding: str, limit: int = MAX_ROW_CHARACTERS) -> It
         raise UserError(f"--encoding: there is no encoding called {encoding}.") from None
     except (OSError, EOFError, zlib.error) as error:
         raise UserError(f"{path} cannot be read: {error}") from None
+
+
+def read_lines(path: Path, encoding: str, limit: int = MAX_ROW_CHARACTERS) -> Iterator[str]:
+    """Lines that end in \\n, however the file ends them. One longer than `limit` comes in parts."""
+    with open_text(path, encoding) as file:
+        line = file.readline(limit).removeprefix("\ufeff")
+        if "\0" in line:  # UTF-16 with no byte-order mark is valid UTF-8
+            raise UnicodeError
+        while line:
+            yield line
+            line = file.readline(limit)
 
 
 def read_whole_lines(path: Path, encoding: str) -> Iterator[str]:

@@ -6,7 +6,7 @@ import sys
 import time
 import traceback
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -62,7 +62,7 @@ def world_size() -> int:
 
 def job_id() -> str:
     """A name that this launch's ranks share, and no other launch has."""
-    return _job.id
+    return _job.id if _job.store else f"{_job.id}-{os.getpid()}"  # a forked process is another job
 
 
 def join(backend: str | None = None, timeout: float | None = None) -> None:
@@ -158,6 +158,21 @@ def require_same(digests: Sequence[object], what: str) -> None:
         )
 
 
+def require_agreement(facts: Mapping[str, object], what: str, advice: str, show_values: bool = True) -> None:
+    first, *others = gather(dict(facts))
+    for number, other in enumerate(others, start=1):
+        if odd := [name for name in first | other if first.get(name) != other.get(name)]:
+            shown = (
+                f"{name} is {other.get(name)}, not {first.get(name)}" if show_values else name
+                for name in odd[:4]
+            )
+            raise UserError(f"Rank {number} has other {what} than rank 0: {'; '.join(shown)}. {advice}")
+
+
+def from_first_on_node(value: T) -> T:
+    return gather(value)[rank() - local_rank()]
+
+
 def rank_zero_first() -> AbstractContextManager[None]:
     """Run a block on rank 0, then on each other node's first rank, then on the rest.
 
@@ -191,7 +206,7 @@ def _in_turns(my_turn: int, turns: int, group: Group) -> Iterator[None]:
     if world_size() == 1 or _job.in_turn:
         yield
         return
-    with watched() as watchdog:
+    with _watchdog() as watchdog:
         for _ in range(my_turn):
             _end_turn(group)
         _job.in_turn = True
@@ -199,7 +214,7 @@ def _in_turns(my_turn: int, turns: int, group: Group) -> Iterator[None]:
             yield
         except BaseException as error:  # tokenizers panic with a BaseException
             assert watchdog is not None
-            watchdog.sound_alarm(repr(error))  # for ranks that are still deep in this turn
+            watchdog.sound_alarm(error)  # for ranks that are still deep in this turn
             report = f"rank {rank()} failed:\n{traceback.format_exc()}"
             with suppress(RuntimeError):
                 _gather(UserError(str(error)) if isinstance(error, UserError) else RankFailure(report), group)
@@ -218,8 +233,15 @@ def _end_turn(group: Group) -> None:
 
 
 @contextmanager
-def watched() -> Iterator[Watchdog | None]:
-    """If one rank leaves this block with an exception, the others end too, even stalled ones."""
+def watched() -> Iterator[None]:
+    """No rank gets past this block unless all do. If one fails, the others end with its cause."""
+    with _watchdog():
+        yield
+        gather(None)
+
+
+@contextmanager
+def _watchdog() -> Iterator[Watchdog | None]:
     if world_size() == 1 or _job.watchdog is not None:
         yield _job.watchdog
         return
@@ -229,12 +251,10 @@ def watched() -> Iterator[Watchdog | None]:
     try:
         yield watchdog
     except BaseException as error:
+        _job.failed = True
         watchdog.stopped.set()
-        watchdog.sound_alarm(repr(error))
-        if not isinstance(error, UserError | RankFailure | SystemExit):
-            _job.failed = True
-            if report := watchdog.roll_call():
-                error.add_note(report)
+        if cause := watchdog.explain(error):
+            raise cause from None
         raise
     finally:
         watchdog.stopped.set()

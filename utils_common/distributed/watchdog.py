@@ -1,22 +1,31 @@
-"""Threads that end a process whose main thread cannot: it is blocked in a collective, or stalled."""
+"""A thread that ends a process whose main thread cannot: it is blocked in a collective, or stalled."""
 
+import json
 import os
-import signal
-import socket
+import re
 import sys
 import threading
 import time
 import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from typing import NoReturn
+from contextlib import suppress
+from typing import NamedTuple, NoReturn
 
 from torch.distributed import Store
+
+from ..errors import RankFailure, UserError
 
 POLL_SECONDS = 0.5
 ROLL_CALL_SECONDS = 3
 GRACE_SECONDS = 5  # for a rank to end by itself, with its own traceback, after another has failed
-SIGTERM_EXIT_CODE = 128 + signal.SIGTERM
+LOST_CONTACT = re.compile(
+    r"gloo|nccl|connection (closed|reset|to the first)|timed out waiting", re.IGNORECASE
+)
+
+
+class Alarm(NamedTuple):
+    rank: int
+    is_mistake: bool  # a UserError, which needs no traceback
+    cause: str
 
 
 def main_thread_stack() -> str:
@@ -24,8 +33,8 @@ def main_thread_stack() -> str:
     return "".join(traceback.format_stack(frame, limit=10))
 
 
-def _end_process(reason: str, code: int) -> NoReturn:
-    print(f"{reason} It stood at:\n{main_thread_stack()}", file=sys.stderr, flush=True)
+def end_process(reason: str, code: int) -> NoReturn:
+    print(f"{reason}\nIt stood at:\n{main_thread_stack()}", file=sys.stderr, flush=True)
     os._exit(code)
 
 
@@ -35,14 +44,39 @@ class Watchdog:
     def __init__(self, store: Store, rank: int, world_size: int) -> None:
         self.store, self.rank, self.world_size = store, rank, world_size
         self.stopped = threading.Event()
+        self.alarm: Alarm | None = None  # kept here, because the store may go down with its node
         threading.Thread(target=self._listen, daemon=True).start()
 
-    def sound_alarm(self, cause: str) -> None:
-        with suppress(RuntimeError):  # the store may have gone down with its node
+    def sound_alarm(self, error: BaseException) -> None:
+        """The first alarm stands. Later failures are mostly its effects."""
+        is_mistake = isinstance(error, UserError)
+        cause = str(error) if is_mistake else f"rank {self.rank} failed with {type(error).__name__}: {error}"
+        with suppress(RuntimeError):
             self.store.set(f"stood/{self.rank}", "")
-            self.store.compare_set("alarm", "", f"rank {self.rank} failed with {cause}")
+            first = self.store.compare_set("alarm", "", json.dumps([self.rank, is_mistake, cause]))
+            self.alarm = Alarm(*json.loads(first))
 
-    def roll_call(self) -> str:
+    def explain(self, error: BaseException) -> Exception | None:
+        """Tell the other ranks of `error`. If it only shows that one has failed, return that cause."""
+        self.sound_alarm(error)
+        lost_contact = (
+            type(error) is not RankFailure
+            and isinstance(error, RuntimeError)
+            and LOST_CONTACT.search(str(error))
+        )
+        if (
+            lost_contact
+            and self.alarm
+            and self.alarm.rank != self.rank
+            and not LOST_CONTACT.search(self.alarm.cause)
+        ):
+            return UserError(self.alarm.cause) if self.alarm.is_mistake else RankFailure(self.alarm.cause)
+        report = self._roll_call()  # which also keeps the store up until the others have heard
+        if lost_contact and report:
+            error.add_note(report)
+        return None
+
+    def _roll_call(self) -> str:
         """Where each rank that has not failed stood at the alarm. A stalled rank shows up here."""
         keys = [f"stood/{rank}" for rank in range(self.world_size)]
         deadline = time.monotonic() + ROLL_CALL_SECONDS
@@ -58,47 +92,13 @@ class Watchdog:
         return "\n".join(report)
 
     def _listen(self) -> None:
-        cause = None
-        while cause is None and not self.stopped.wait(POLL_SECONDS):
+        while self.alarm is None and not self.stopped.wait(POLL_SECONDS):
             try:
                 if self.store.check(["alarm"]):
-                    cause = self.store.get("alarm").decode()
+                    self.alarm = Alarm(*json.loads(self.store.get("alarm")))
                     if not self.store.check([f"stood/{self.rank}"]):
                         self.store.set(f"stood/{self.rank}", main_thread_stack())
             except RuntimeError:
-                cause = "the first node has gone"
-        if not self.stopped.wait(GRACE_SECONDS):
-            _end_process(f"rank {self.rank} is ending because {cause}.", 1)
-
-
-@contextmanager
-def postponed_sigterm(rank: int, seconds: float) -> Iterator[threading.Event]:
-    """Turn SIGTERM into an event for the block to act on, and end the process if that takes too long."""
-    received, finished = threading.Event(), threading.Event()
-    if threading.current_thread() is not threading.main_thread():
-        yield received  # only the main thread may handle signals
-        return
-
-    def enforce_deadline() -> None:
-        with reader:
-            while number := reader.recv(1):
-                if number[0] == signal.SIGTERM and not finished.wait(seconds):
-                    reason = f"rank {rank} could not save within {seconds:g} s of SIGTERM."
-                    _end_process(reason, SIGTERM_EXIT_CODE)
-
-    # A Python handler waits for the main thread to leave a collective. The wake-up socket does not.
-    reader, writer = socket.socketpair()
-    writer.setblocking(False)
-    old_socket = signal.set_wakeup_fd(writer.fileno())
-    old_handler = signal.signal(signal.SIGTERM, lambda *_: received.set())
-    threading.Thread(target=enforce_deadline, daemon=True).start()
-    try:
-        yield received
-    finally:
-        finished.set()
-        signal.signal(signal.SIGTERM, old_handler)
-        signal.set_wakeup_fd(old_socket)
-        writer.shutdown(socket.SHUT_WR)
-        writer.close()
-    if received.is_set():
-        raise SystemExit(SIGTERM_EXIT_CODE)
+                self.alarm = self.alarm or Alarm(0, False, "the connection to the first node is lost")
+        if not self.stopped.wait(GRACE_SECONDS) and self.alarm is not None:
+            end_process(f"rank {self.rank} is ending, because: {self.alarm.cause}", 1)

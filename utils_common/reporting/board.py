@@ -15,7 +15,7 @@ from torch.utils.tensorboard import summary
 
 from ..arguments import TrainingArguments
 from ..distributed import ranks
-from ..storage import files
+from ..storage import files, lock, owned
 
 CELL_WIDTH = 60
 EVENTS = "events.out.tfevents"
@@ -50,9 +50,7 @@ class Board:
         if not self.enabled:
             return
         folder = self.root / "train"
-        old_files = [
-            path for path in files.claimed(self.output_dir) if path.parent == folder and path.exists()
-        ]
+        old_files = [path for path in owned.claimed(self.output_dir) if path.parent == folder]
         old = dict.fromkeys(raw for path in old_files for raw in RawEventFileLoader(str(path)).Load())
         self._open(folder)
         events = map(Event.FromString, old)
@@ -83,8 +81,9 @@ class Board:
 
     def _open(self, folder: Path) -> None:
         self.path = folder / f"{EVENTS}.{time.time():.6f}.{os.getpid()}"
+        lock.hold(self.output_dir)
         with files.writing(self.path):
-            files.claim(self.output_dir, self.path)
+            owned.claim(self.output_dir, self.path)
         self._write([Event(wall_time=time.time(), file_version="brain.Event:2")])
 
     def _write(self, events: Iterable[Event]) -> None:

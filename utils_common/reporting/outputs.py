@@ -4,6 +4,8 @@ import atexit
 import inspect
 import shutil
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -13,8 +15,7 @@ from transformers.modelcard import TrainingSummary
 from ..arguments import TrainingArguments
 from ..console import log_table
 from ..distributed import ranks
-from ..errors import UserError
-from ..storage import files, run_folder
+from ..storage import files, lock, owned, results, run_record
 from .board import Board
 
 NOT_SCORES = ("runtime", "per_second", "total_flos", "epoch")
@@ -51,55 +52,93 @@ def log_training_plan(
 class OutputFolder:
     """Call these on every rank. Rank 0 writes, and each file appears whole or not at all."""
 
-    def __init__(self, args: TrainingArguments) -> None:
-        self.args = args
-        self.path = args.output_path
+    def __init__(self, args: TrainingArguments, model_path: str) -> None:
+        self.args, self.path = args, args.output_path
+        # An adapter's model gives the path of its base, and only the flag gives its own.
+        self.model_sources = [
+            str(path) for path in (model_path, args.provenance.settings.get("model_name_or_path")) if path
+        ]
+        self.model_digest: str | None = None
         self.results: dict[str, object] = {}
         self.written: list[str] = []
-        self.has_model = False
+        self.phases: set[str] = set()  # those whose results at the top of the folder are this job's
+        self.is_trained = self.has_model = False
+
+    def take(self) -> None:
+        with ranks.disk_by_disk():
+            if self.args.should_save or (ranks.local_rank() == 0 and self.path.exists()):
+                lock.hold(self.path)
+
+    def release(self) -> None:
+        lock.release(self.path)
+
+    def begin_training(self) -> set[str]:
+        """Returns the results that may stay: those that the user has saved under a name of their own."""
+        self.is_trained = True
+        return self.phases - set(results.PHASES)
+
+    @contextmanager
+    def saving_model(self, folder: Path, is_final: bool) -> Iterator[None]:
+        is_here = self.args.should_save and folder.resolve() == self.path.resolve()
+        if is_here:
+            lock.hold(self.path)
+        yield
+        self.has_model |= is_here
+        if is_here and is_final:
+            owned.drop_replaced(self.path)
+
+    def _make_room(self, phase: str) -> None:
+        """Before a job's first result of each phase, move away what it replaces or does not go with."""
+        lock.hold(self.path)
+        if self.is_trained or phase in self.phases:
+            return
+        asked = {"eval": self.args.do_eval, "predict": self.args.do_predict}
+        phases = ({phase} | {name for name, wanted in asked.items() if wanted}) - self.phases
+        is_own = any(Path(source).resolve() == self.path.resolve() for source in self.model_sources)
+        model = results.OWN_MODEL if is_own else self.model_digest or f"job {ranks.job_id()}"
+        kept = results.make_room(self.path, model, phases)
+        run_record.write(self.args, "eval", model=model, phases=sorted(phases), kept=kept)
+        self.phases |= phases
 
     def write_text(self, name: str, text: str) -> None:
         if ranks.rank() == 0:
-            files.write_text(self.path, name, text)
+            self._make_room(results.phase_of(name))
+            owned.write_text(self.path, name, text)
             self.written.append(name)
 
     def write_json(self, name: str, value: object) -> None:
         if ranks.rank() == 0:
             self.write_text(name, files.to_json(value))
 
+    def write_state(self, state: transformers.TrainerState) -> None:
+        if ranks.rank() == 0:
+            lock.hold(self.path)
+            with owned.new_files(self.path, "trainer_state.json") as stage:
+                state.save_to_json(str(stage / "trainer_state.json"))
+
     def write_results(self, split: str, metrics: dict[str, object], combined: bool) -> None:
         self.results |= metrics
         if ranks.rank() != 0:
             return
-        own, shared = self.path / f"{split}_results.json", self.path / "all_results.json"
+        own, shared = self.path / f"{split}_results.json", self.path / results.COMBINED
+        self._make_room(results.phase_of(own.name))
         outdated = files.read_json(own) if own.exists() else {}
         self.write_json(own.name, dict(sorted(metrics.items())))
         if combined:
-            others = files.read_json(shared) if shared.exists() else {}
+            others = files.read_json(shared) if shared in owned.claimed(self.path) else {}
             kept = {key: value for key, value in others.items() if key not in outdated}
-            files.write_text(self.path, shared.name, files.to_json(dict(sorted((kept | metrics).items()))))
-
-    def write_evaluation_record(self) -> None:
-        if ranks.rank() == 0:
-            run_folder.write_record(self.args, "eval")
+            owned.write_text(self.path, shared.name, files.to_json(dict(sorted((kept | metrics).items()))))
 
     def write_model_card(self, trainer: transformers.Trainer, *details: object, **keywords: object) -> None:
         card = self.path / "README.md"
         if ranks.rank() != 0:
             return
-        if card.exists() and card not in files.claimed(self.path):
+        lock.hold(self.path)
+        if card.exists() and card not in owned.claimed(self.path):
             card = card.with_name("MODEL_CARD.md")  # that README is someone else's
         given = inspect.signature(transformers.Trainer.create_model_card).bind(trainer, *details, **keywords)
         summary = TrainingSummary.from_trainer(given.arguments.pop("self"), **given.arguments)
-        files.write_text(self.path, card.name, summary.to_model_card())
-
-    def refuse_to_clear(self, model_path: str) -> None:
-        inside = Path(model_path).is_dir() and Path(model_path).resolve().is_relative_to(self.path.resolve())
-        if any(ranks.gather(bool(model_path) and inside)):
-            raise UserError(
-                f"--overwrite_output_dir would delete {model_path}, which this run starts from. "
-                "Choose another --output_dir."
-            )
+        owned.write_text(self.path, card.name, summary.to_model_card())
 
     def log_closing_table(self, board: Board) -> None:
         scores = {

@@ -1,5 +1,7 @@
 """Checkpoint folders: written whole, checked before use, and sent to nodes that cannot see them."""
 
+import json
+import pickle
 import re
 import tempfile
 import time
@@ -8,6 +10,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import torch
+from safetensors import SafetensorError
 
 from ..data import rows
 from ..distributed import ranks
@@ -32,30 +35,59 @@ def find(output_dir: Path) -> dict[int, Path]:
 
 
 def read_index(path: Path) -> dict | None:
-    """The checkpoint's index, if all the files that it lists are there in full."""
+    """The checkpoint's index, if all the files that it lists are there in full. It reads none of them."""
     try:
-        index = files.read_json(path / INDEX)
+        index = files.read_json(path / INDEX, ["sizes"])
         whole = all((path / name).stat().st_size == size for name, size in index["sizes"].items())
-    except (OSError, ValueError):
+    except (OSError, UserError):
         return None
     return index if whole else None
 
 
-def is_resumable(path: Path) -> bool:
-    return read_index(path) is not None and (path / OPTIMIZER).exists()
+def is_damaged(path: Path) -> bool:
+    """Another program's checkpoint has no index, and so cannot be told to be damaged."""
+    return (path / INDEX).exists() and (read_index(path) is None or not files.is_intact(path / INDEX))
+
+
+def last_resumable(output_dir: Path) -> tuple[int | None, list[Path]]:
+    """The step of the newest checkpoint that can be resumed, and the damaged ones after it."""
+    damaged = []
+    for step, path in reversed(find(output_dir).items()):
+        if is_damaged(path):
+            damaged.append(path)
+        elif (path / INDEX).exists() and (path / OPTIMIZER).exists():
+            return step, damaged
+    return None, damaged
 
 
 @contextmanager
 def new_checkpoint(path: Path, index: dict) -> Iterator[Path]:
     """Yield an empty folder, which becomes `path` only if the block completes."""
-    with files.writing(path), files.staging(path.parent) as stage:
+    with files.writing(path), files.staging(path.parent) as stage, files.staging(path.parent) as trash:
         yield stage
         sizes = {str(file.relative_to(stage)): file.stat().st_size for file in files.files_in(stage)}
-        index = {"format": FORMAT, **index, "sizes": sizes}
-        (stage / INDEX).write_text(files.to_json(index), encoding="utf-8")
+        files.write_index(stage / INDEX, {"format": FORMAT, **index, "sizes": sizes})
         files.sync(*files.files_in(stage), stage)
+        if path.exists():  # the same step, saved before its evaluation or without the optimiser
+            path.rename(trash / path.name)
         stage.rename(path)
         files.sync(path.parent)
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """A checkpoint with no checksums shows its damage only here."""
+    try:
+        yield
+    except (
+        OSError,
+        json.JSONDecodeError,
+        UnicodeError,
+        pickle.UnpicklingError,
+        EOFError,
+        SafetensorError,
+    ) as error:
+        raise UserError(f"{path} is damaged ({error}). Move it away to go on from an earlier one.") from None
 
 
 def save_object(value: object, path: Path) -> None:
@@ -86,11 +118,11 @@ def set_aside(path: Path) -> None:
 def on_every_node(path: Path) -> Iterator[Path]:
     """Yield a folder from which this rank can read the checkpoint. Any one node may hold it."""
     state = path / STATE
-    damaged = (path / INDEX).exists() and read_index(path) is None
-    views = ranks.gather(rows.file_digest(state) if state.is_file() and not damaged else None)
+    usable = ranks.local_rank() == 0 and state.is_file() and not is_damaged(path)
+    views = ranks.gather(ranks.from_first_on_node(rows.file_digest(state) if usable else None))
     source = next((rank for rank, view in enumerate(views) if view), None)
     if source is None:
-        raise UserError(f"{path} is not a complete checkpoint on any node.")
+        raise UserError(f"{path} is not a complete checkpoint on any node: it is missing or damaged.")
     if len(set(views)) == 1:
         yield path
         return
@@ -98,7 +130,7 @@ def on_every_node(path: Path) -> Iterator[Path]:
         receives = views[ranks.rank()] != views[source] and ranks.local_rank() == 0
         copy = Path(stack.enter_context(tempfile.TemporaryDirectory())) if receives else None
         _send(path, source, copy)
-        copy = ranks.gather(copy)[ranks.rank() - ranks.local_rank()]
+        copy = ranks.from_first_on_node(copy)
         yield copy or path
         ranks.gather(None)  # the copy must outlive its last reader
 

@@ -1,26 +1,33 @@
-"""Writes that happen whole or not at all, and the list of the files that everyrank wrote."""
+"""Writes that happen whole or not at all, and checksums that notice later damage."""
 
+import hashlib
 import json
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+
+import xxhash
 
 from ..errors import UserError
 
 PARTIAL = ".partial-"
-MANIFEST = ".everyrank_files"
 
 
 def to_json(value: object) -> str:
     return json.dumps(value, indent=2, ensure_ascii=False, default=str) + "\n"
 
 
-def read_json(path: Path) -> Any:
-    return json.loads(path.read_text(encoding="utf-8"))
+def read_json(path: Path, required: Collection[str] = ()) -> dict:
+    try:
+        value = json.loads(path.read_bytes())
+    except ValueError:
+        value = None
+    if not isinstance(value, dict) or not all(name in value for name in required):
+        raise UserError(f"{path} is damaged. Put a good copy back, or move it away.")
+    return value
 
 
 @contextmanager
@@ -40,9 +47,9 @@ def writing(target: Path) -> Iterator[None]:
 
 
 @contextmanager
-def staging(folder: Path) -> Iterator[Path]:
+def staging(folder: Path, name: str = "") -> Iterator[Path]:
     """A hidden folder on the same disk, from which a rename is atomic."""
-    stage = folder / f"{PARTIAL}{uuid.uuid4().hex[:8]}"
+    stage = folder / f"{PARTIAL}{name or uuid.uuid4().hex[:8]}"
     stage.mkdir(parents=True)
     try:
         yield stage
@@ -64,44 +71,40 @@ def sync(*paths: Path) -> None:
             os.close(descriptor)
 
 
-@contextmanager
-def new_files(folder: Path, name: str) -> Iterator[Path]:
-    """Yield an empty folder, and move what the block writes there into `folder`."""
-    with writing(folder / name), staging(folder) as stage:
-        yield stage
-        # A model folder loads once its config is there, so the config goes last.
-        staged = sorted(files_in(stage), key=lambda path: path.name.endswith("config.json"))
-        sync(*staged)
-        for path in staged:
-            target = folder / path.relative_to(stage)
-            claim(folder, target)
-            path.replace(target)
-
-
-def write_text(folder: Path, name: str, text: str) -> None:
-    with new_files(folder, name) as stage:
-        (stage / name).parent.mkdir(parents=True, exist_ok=True)
-        (stage / name).write_text(text, encoding="utf-8")
-
-
 def remove_folder(path: Path) -> None:
     """Rename first, so that a half-deleted folder never goes by its real name."""
     with staging(path.parent) as stage, suppress(FileNotFoundError):
         path.rename(stage / "old")
 
 
-def claim(folder: Path, path: Path) -> None:
-    """Make room for `path`, and list it as a file that --overwrite_output_dir may remove."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    if path.is_relative_to(folder) and path not in claimed(folder):
-        with (folder / MANIFEST).open("a", encoding="utf-8") as manifest:
-            manifest.write(f"{path.relative_to(folder)}\n")
+def checksums(folder: Path) -> dict[str, str]:
+    """They guard against damage, not against forgery, so speed decides the hash."""
+    return {str(path.relative_to(folder)): _checksum(path) for path in files_in(folder)}
 
 
-def claimed(folder: Path) -> list[Path]:
-    manifest = folder / MANIFEST
-    names = manifest.read_text(encoding="utf-8").splitlines() if manifest.exists() else []
-    # The folder may have come from someone else, so its list gets no say outside it.
-    return [
-        folder / name for name in names if (folder / name).parent.resolve().is_relative_to(folder.resolve())
-    ]
+def _checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()  # type: ignore[arg-type]
+
+
+def write_index(path: Path, index: dict) -> None:
+    """Write a folder's index last: it gets a checksum of each file beside it, and one of itself."""
+    index = json.loads(to_json(index | {"checksums": checksums(path.parent)}))
+    path.write_text(to_json(index | {"checksum": _own_checksum(index)}), encoding="utf-8")
+
+
+def _own_checksum(index: dict) -> str:
+    return xxhash.xxh3_64_hexdigest(json.dumps({k: v for k, v in index.items() if k != "checksum"}).encode())
+
+
+def is_intact(path: Path) -> bool:
+    """Whether an index and its files are as they were written. Each check applies where it has the sum."""
+    try:
+        index = read_json(path)
+        if "checksum" in index and index["checksum"] != _own_checksum(index):
+            return False
+        return all(
+            _checksum(path.parent / name) == value for name, value in index.get("checksums", {}).items()
+        )
+    except (OSError, UserError):
+        return False

@@ -1,89 +1,106 @@
 """Whether training starts, resumes or is refused, given what the output folder already holds."""
 
-import platform
-import shutil
-from importlib import metadata
+from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
 from transformers import TrainerState
 
 from ..arguments import TrainingArguments
+from ..console import log
 from ..distributed import ranks
 from ..errors import UserError
-from . import checkpoints, files
-from .identity import RUN_LENGTH, Identity, differences
-
-FORMAT = 1
-RECORD = "run_record.json"
-LIBRARIES = {"everyrank", "torch", "transformers", "tokenizers", "accelerate", "datasets", "evaluate", "peft"}
+from . import checkpoints, files, owned, results, run_record
+from .identity import RUN_LENGTH, WAIVABLE, Identity, differences
 
 
 class Start(NamedTuple):
     checkpoint: Path | None = None
-    clear: bool = False  # whether an earlier run's files must go
-    asked_for: str | None = None
+    asked_for: str | None = None  # the path given as --resume_from_checkpoint
+    clear: bool = False  # whether an earlier run's checkpoints and curves must go
+    is_restart: bool = False  # of the unfinished run in the folder
 
 
 class _View(NamedTuple):
-    """What one rank sees in its output folder."""
+    """What one node sees in its output folder."""
 
-    record: dict | None
-    resumable: list[int]
-    has_checkpoints: bool
-    has_model: bool
+    record: dict | None = None
+    last_step: int | None = None
+    damaged: Collection[Path] = ()
+    has_checkpoints: bool = False
+    has_model: bool = False
 
 
-def _look(folder: Path) -> _View:
-    found = checkpoints.find(folder)
-    return _View(
-        record=files.read_json(folder / RECORD) if (folder / RECORD).exists() else None,
-        resumable=[step for step, path in found.items() if checkpoints.is_resumable(path)],
-        has_checkpoints=bool(found),
-        has_model=any(folder.glob("*.safetensors")) or any(folder.glob("pytorch_model*.bin")),
-    )
+def _look(args: TrainingArguments) -> _View:
+    folder = args.output_path
+    try:
+        record = run_record.read(folder, "run")
+    except UserError as error:
+        if not args.overwrite_output_dir:
+            raise UserError(
+                f"{error} Without it, --resume_from_checkpoint true goes on from the last checkpoint."
+            ) from None
+        record = None
+    has_model = any(folder.glob("*.safetensors")) or any(folder.glob("pytorch_model*.bin"))
+    return _View(record, *checkpoints.last_resumable(folder), bool(checkpoints.find(folder)), has_model)
 
 
 def decide(args: TrainingArguments, identity: Identity, resume: str | bool | None) -> Start:
     """Look at the folder on every node, and change nothing. All ranks reach the same answer."""
     folder = args.output_path
-    views = ranks.gather(_look(folder))
+    with ranks.together():
+        view = _look(args) if ranks.local_rank() == 0 else _View()
+    views = ranks.gather(view)
     records = [view.record for view in views if view.record]
-    finished = any(record["finished"] for record in records)
-    changes = next(filter(None, (differences(record["identity"], identity) for record in records)), "")
-    last = max((step for view in views for step in view.resumable), default=None)
+    unfinished = bool(records) and not any(record["finished"] for record in records)
+    is_restart = unfinished and not any(differences(record["identity"], identity) for record in records)
+    last = max((view.last_step for view in views if view.last_step is not None), default=None)
     latest = None if last is None else checkpoints.path_of(folder, last)
-    restart = bool(records) and not finished and not changes
 
-    if str(resume).lower() == "true":
-        if latest is None:
-            raise UserError(f"{folder} holds no complete checkpoint to resume from.")
-        return Start(latest)
-    asked = Path(str(resume)) if resume and str(resume).lower() != "false" else None
+    word = str(resume).lower()
+    asked = Path(str(resume)) if resume and word not in ("true", "false") else None
     asked_for = ranks.gather(str(asked) if asked else None)[0]
     # A restart repeats --resume_from_checkpoint, and must not lose what came after that checkpoint.
-    if restart and latest and asked_for in (None, records[0]["resumed_from"]):
-        return Start(latest, asked_for=records[0]["resumed_from"])
+    goes_on = is_restart and word != "false" and asked_for in (None, records[0]["resumed_from"])
+    if latest and (goes_on or word == "true"):
+        for path in sorted({path for view in views for path in view.damaged} - {latest}):
+            log.warning(f"{path} is damaged, so the run goes on from {latest}.")
+        return Start(latest, records[0]["resumed_from"] if goes_on else None, is_restart=unfinished)
+    if word == "true":
+        raise UserError(f"{folder} holds no complete and intact checkpoint to resume from.")
     if asked and any(ranks.gather(asked.resolve().parent == folder.resolve())):
-        return Start(asked, asked_for=asked_for)
+        return Start(asked, asked_for)
+    if is_restart and (word == "false" or not any(view.has_checkpoints for view in views)):
+        return Start(asked, asked_for, clear=word == "false", is_restart=word != "false")
 
-    has_checkpoints = any(view.has_checkpoints for view in views)
-    if finished:
-        obstacle = "a finished run"
-    elif restart:
-        obstacle = (
-            "checkpoints that cannot be resumed (--save_only_model, or damaged)" if has_checkpoints else ""
-        )
-    elif has_checkpoints or any(view.has_model for view in views):
-        obstacle = f"a run with other settings ({changes})" if records else "a model from another program"
-    else:
-        obstacle = ""  # at most a run that failed before it saved anything
-    if obstacle and not args.overwrite_output_dir:
-        raise UserError(
-            f"{folder} holds {obstacle}. Choose another --output_dir, or add --overwrite_output_dir "
-            "to replace it."
-        )
-    return Start(asked, clear=bool(obstacle), asked_for=asked_for)
+    obstacle = _obstacle(views, identity)
+    # `false` gives up an unfinished run of ours. A finished model is given up only by overwriting.
+    if obstacle and not args.overwrite_output_dir and not (unfinished and word == "false"):
+        raise UserError(f"{folder} holds {obstacle}")
+    return Start(asked, asked_for, clear=bool(obstacle))
+
+
+def _obstacle(views: list[_View], identity: Identity) -> str:
+    """What the folder holds that a new run would replace, and what the user can do."""
+    records = [view.record for view in views if view.record]
+    anew = "Choose another --output_dir, or add --overwrite_output_dir to replace it."
+    if any(record["finished"] for record in records):
+        return f"a finished run. {anew}"
+    if not any(view.has_checkpoints or view.has_model for view in views):
+        return ""  # at most a run that failed before it saved anything
+    if not records:
+        return f"a model from another program. {anew}"
+    old = max((record["identity"] for record in records), key=lambda old: differences(old, identity))
+    if not (changes := differences(old, identity)):
+        return f"checkpoints that cannot be resumed (--save_only_model, or damaged). {anew}"
+    can_go_on = not differences(old, identity, ignore=RUN_LENGTH | WAIVABLE)
+    go_on = (
+        "To go on anyway, add --resume_from_checkpoint true." if can_go_on else "To go on with it, undo that."
+    )
+    return (
+        f"an unfinished run with other settings ({changes}). {go_on} To start anew in its place, add "
+        "--resume_from_checkpoint false, or else choose another --output_dir."
+    )
 
 
 def check_resumable(folder: Path, name: Path, identity: Identity) -> dict:
@@ -91,11 +108,13 @@ def check_resumable(folder: Path, name: Path, identity: Identity) -> dict:
     if not (folder / checkpoints.OPTIMIZER).exists():
         raise UserError(f"{name} has no optimiser state. To start from it, give it as --model_name_or_path.")
     index = checkpoints.read_index(folder) or {}
-    if changes := differences(index.get("identity", {}), identity, ignore=RUN_LENGTH):
+    if changes := differences(index.get("identity", {}), identity, ignore=RUN_LENGTH | WAIVABLE):
         raise UserError(
-            f"{name} is from a run with other settings ({changes}). Only the run's length may change. "
-            "To start anew from its weights, give it as --model_name_or_path."
+            f"{name} is from a run with other settings ({changes}). Only the run's length and your code "
+            "may change. To start anew from its weights, give it as --model_name_or_path."
         )
+    if changes := differences(index.get("identity", {}), identity, ignore=RUN_LENGTH):
+        log.warning(f"Going on from {name} as asked, although {changes}.")
     return index
 
 
@@ -108,61 +127,69 @@ def find_best(args: TrainingArguments, state: TrainerState, resumed_from: Path) 
         for folder in (resumed_from.parent, args.output_path)
     ]
     places += [Path(state.best_model_checkpoint)] if state.best_model_checkpoint else []
-    found = next((place for place in places if place.is_dir()), None)
+    found = next((place for place in places if place.is_dir() and not checkpoints.is_damaged(place)), None)
     if any(ranks.gather(found is not None)):
         return str(found or places[0])
     if args.load_best_model_at_end:
-        raise UserError(f"The best checkpoint so far, {places[0]}, is gone. Put it back, or start anew.")
+        raise UserError(
+            f"The best checkpoint so far, {places[0]}, is gone or damaged. Put it back, or start anew."
+        )
     return None
 
 
-def begin(args: TrainingArguments, identity: Identity, start: Start, step: int) -> None:
-    """Make the folder this run's, at `step`."""
+def refuse_to_replace(args: TrainingArguments, start: Start, sources: Collection[str]) -> None:
+    """`sources` are the folders that the model was loaded from. A restart would need them again."""
+    home = args.output_path.resolve()
+    places = [Path(source).resolve() for source in sources if Path(source).is_dir()]
+    inside = [place for place in places if place == home or (start.clear and home in place.parents)]
+    if found := next(filter(None, ranks.gather(inside)), None):
+        raise UserError(
+            f"This run would delete {found[0]}, which it starts from. Choose another --output_dir."
+        )
+
+
+def begin(
+    args: TrainingArguments, identity: Identity, start: Start, step: int, spared: Collection[str]
+) -> None:
+    """Make the folder this run's, at `step`. `spared` names results that this job has written itself."""
     folder = args.output_path
-    with ranks.disk_by_disk(), files.writing(folder / RECORD):
-        if ranks.local_rank() == 0 and folder.exists():
-            _tidy(folder, step, start.clear)
+    with ranks.disk_by_disk():
+        if ranks.local_rank() == 0:
+            _make_room(folder, start, step, spared)
     with ranks.disk_by_disk():
         if args.should_save:
-            write_record(args, "run", finished=False, resumed_from=start.asked_for, identity=identity)
+            run_record.write(args, "run", finished=False, resumed_from=start.asked_for, identity=identity)
 
 
-def _tidy(folder: Path, step: int, clear: bool) -> None:
-    for partial in folder.glob(f"{files.PARTIAL}*"):
-        shutil.rmtree(partial, ignore_errors=True)
+def _make_room(folder: Path, start: Start, step: int, spared: Collection[str]) -> None:
     for number, path in checkpoints.find(folder).items():
-        if clear and (path / checkpoints.INDEX).exists():
-            files.remove_folder(path)
-        elif clear or number > step:
-            checkpoints.set_aside(path)
-    if clear:
-        for path in [*files.claimed(folder), folder / files.MANIFEST]:
-            path.unlink(missing_ok=True)
-
-
-def write_record(args: TrainingArguments, kind: str, **facts: object) -> None:
-    """Write `<kind>_record.json` and, for a script, the settings file that repeats the run."""
-    folder = args.output_path
-    versions = {
-        item.name: item.version for name in sorted(LIBRARIES) for item in metadata.distributions(name=name)
-    }
-    record = {
-        "format": FORMAT,
-        **facts,
-        "processes": ranks.world_size(),
-        "data": args.provenance.data,
-        "versions": {"python": platform.python_version(), **versions},
-    }
-    files.write_text(folder, f"{kind}_record.json", files.to_json(record))
-    if args.provenance.settings:
-        files.write_text(folder, f"{kind}_settings.json", files.to_json(args.provenance.settings))
+        if not (path / checkpoints.INDEX).exists() if start.clear else number > step:
+            with files.writing(path):
+                checkpoints.set_aside(path)
+    evaluations = run_record.paths(folder, "eval")
+    if start.is_restart and not evaluations:
+        return  # all that is here is this run's own
+    ours = owned.claimed(folder)
+    replaced = [] if start.is_restart else [path for path in owned.model_files(folder) if path in ours]
+    about = [path for path in ours if path.name in results.ABOUT_THE_MODEL and replaced]
+    if start.clear:
+        replaced += [
+            *checkpoints.find(folder).values(),
+            *(path for path in ours if ".tfevents." in path.name),
+        ]
+    why = (
+        "the earlier model is kept there until the new one is saved"
+        if replaced
+        else "they describe another model"
+    )
+    # The record goes last: until then, a restart knows that this work is not done.
+    record = run_record.paths(folder, "run") if start.clear else []
+    phases = [phase for phase in results.by_phase(folder) if phase not in spared]
+    results.set_aside(folder, phases, why, [*replaced, *about, *evaluations, *record], replaced)
 
 
 def mark_finished(args: TrainingArguments, best_step: int | None) -> None:
-    folder = args.output_path
     with ranks.disk_by_disk():
         if args.should_save:
-            files.write_text(
-                folder, RECORD, files.to_json(files.read_json(folder / RECORD) | {"finished": True})
-            )
-            checkpoints.rotate(folder, args.save_total_limit, best_step, finished=True)
+            run_record.update(args.output_path, "run", finished=True)
+            checkpoints.rotate(args.output_path, args.save_total_limit, best_step, finished=True)

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, TypeGuard
 
 import safetensors.torch
 import torch
+import xxhash
 from torch.distributed.fsdp import FSDPModule
 from torch.nn import Module
 from transformers import PreTrainedModel
@@ -62,6 +63,18 @@ def _live_tensors(model: Module) -> Tensors:
     reshard(model)
     state = unwrap(model).state_dict(keep_vars=True)
     return {name.replace(f"{private.COMPILED}.", ""): tensor for name, tensor in state.items()}
+
+
+def checksums(model: Module) -> dict[str, str]:
+    """One for each weight that is on this rank as plain numbers. All ranks must call this."""
+    sums = {}
+    for name, weight in _live_tensors(model).items():
+        whole = ranks.whole(weight.detach()) if isinstance(weight, torch.nn.Parameter) else None
+        if type(whole) is torch.Tensor and not whole.is_meta:
+            sums[name] = xxhash.xxh3_64_hexdigest(
+                whole.cpu().contiguous().view(-1).view(torch.uint8).numpy().data
+            )
+    return sums
 
 
 def gather_weights(model: Module) -> Tensors:

@@ -10,7 +10,7 @@ from transformers.trainer_callback import ExportableState
 from .. import private
 from ..console import log
 from ..distributed import ranks
-from ..storage import checkpoints, files, run_folder, weights
+from ..storage import checkpoints, owned, run_folder, weights
 from ..storage.checkpoints import OPTIMIZER, SCALER, SCHEDULER, STATE
 from ..storage.identity import Identity
 from .state import RunState
@@ -24,6 +24,7 @@ class Checkpointer:
 
     def __init__(self, trainer: "Trainer") -> None:
         self.trainer, self.args = trainer, trainer.args
+        self.resumable_step: int | None = None  # of the last checkpoint that holds the optimiser
 
     @property
     def best_step(self) -> int | None:
@@ -32,9 +33,11 @@ class Checkpointer:
 
     def start_anew(self, identity: Identity) -> RunState:
         self.trainer.state = TrainerState(stateful_callbacks=self._stateful_callbacks())
+        self.resumable_step = None
         return RunState(identity)
 
-    def save(self, run: RunState) -> None:
+    def save(self, run: RunState, resumable: bool = False) -> None:
+        """With `resumable`, the optimiser is saved even under --save_only_model."""
         trainer, args, state = self.trainer, self.args, self.trainer.state
         path = checkpoints.path_of(args.output_path, state.global_step)
         if state.best_global_step == state.global_step:
@@ -44,21 +47,25 @@ class Checkpointer:
         ).stateful_callbacks
         run.stopped_early_in = state.max_steps if trainer.control.should_training_stop else None
         tensors = weights.gather_weights(trainer.model)
-        objects = {} if args.save_only_model else self._optimizer_files()
+        resumable = resumable or not args.save_only_model or state.global_step == self.resumable_step
+        objects = self._optimizer_files() if resumable else {}
+        index = ranks.gather(run.to_index())[0]
         with ranks.disk_by_disk():
-            if args.should_save and not checkpoints.read_index(path):
-                with checkpoints.new_checkpoint(path, run.to_index()) as stage:
+            # With --save_on_each_node and a shared disk, a node before this one has written it.
+            if args.should_save and (checkpoints.read_index(path) or {}).get("saved_at") != index["saved_at"]:
+                with checkpoints.new_checkpoint(path, index) as stage:
                     self._write_model(stage, tensors, original_names=False)
                     for name, value in objects.items():
                         checkpoints.save_object(value, stage / name)
                     state.save_to_json(str(stage / STATE))
                 checkpoints.rotate(path.parent, args.save_total_limit, self.best_step)
+        self.resumable_step = state.global_step if resumable else None
         if args.push_to_hub:
             private.start_upload(trainer, str(path))
 
     def restore(self, checkpoint: Path, identity: Identity) -> RunState:
         trainer, scaler = self.trainer, self.trainer.accelerator.scaler
-        with checkpoints.on_every_node(checkpoint) as folder:
+        with checkpoints.on_every_node(checkpoint) as folder, checkpoints.reading(checkpoint):
             index = run_folder.check_resumable(folder, checkpoint, identity)
             weights.load_weights(trainer.model, folder)
             weights.load_optimizer(trainer.optimizer, folder / OPTIMIZER)
@@ -67,6 +74,7 @@ class Checkpointer:
                 scaler.load_state_dict(torch.load(folder / SCALER, weights_only=True))
             trainer.state = TrainerState.load_from_json(str(folder / STATE))
         private.restore_callbacks(trainer)
+        self.resumable_step = trainer.state.global_step
         trainer.state.best_model_checkpoint = run_folder.find_best(self.args, trainer.state, checkpoint)
         # Another program's checkpoint has no index, and so no sums of the steps before it.
         unknown = {
@@ -85,7 +93,7 @@ class Checkpointer:
         needed = self.trainer.is_fsdp_enabled or self.args.should_save
         tensors = weights.gather_weights(self.trainer.model) if needed else {}
         if self.args.should_save:
-            with files.new_files(folder, "model.safetensors") as stage:
+            with owned.new_files(folder, "model.safetensors", in_the_way=owned.model_files(folder)) as stage:
                 self._write_model(stage, tensors, original_names=True)
 
     def _write_model(self, folder: Path, tensors: weights.Tensors, original_names: bool) -> None:

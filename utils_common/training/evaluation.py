@@ -2,8 +2,9 @@
 
 import sys
 import time
-from collections.abc import Collection, Mapping
-from contextlib import nullcontext, suppress
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
+from itertools import chain
 from typing import TYPE_CHECKING
 
 import datasets
@@ -13,14 +14,16 @@ from transformers import EvalPrediction
 from transformers.trainer_utils import EvalLoopOutput
 
 from .. import console
-from ..batching.loaders import EvalLoader
+from ..batching.loaders import Batch, EvalLoader
 from ..collate import count_tokens, to_device
 from ..data import rows
 from ..data.rows import Rows
 from ..distributed import ranks
+from ..distributed.signals import Interrupted, StopRequest
 from ..errors import UserError
 from ..storage import weights
-from . import records
+from . import agreement, records
+from .losses import require_loss_func_was_used
 
 if TYPE_CHECKING:
     from .trainer import Trainer
@@ -31,6 +34,16 @@ METRIC_SAMPLE_ROWS = 32
 class Evaluation:
     def __init__(self, trainer: "Trainer") -> None:
         self.trainer, self.args = trainer, trainer.args
+        self.stop: StopRequest | None = None
+
+    @contextmanager
+    def stopped_by(self, stop: StopRequest) -> Iterator[None]:
+        """Inside this block, a signal to any rank raises `Interrupted` on all of them."""
+        self.stop = stop
+        try:
+            yield
+        finally:
+            self.stop = None
 
     def run(
         self,
@@ -45,6 +58,9 @@ class Evaluation:
         trainer.callback_handler.eval_dataloader = loader
         started = time.monotonic()
         with ranks.watched():
+            if not trainer.is_in_train:  # training has compared them, and keeps them alike
+                agreement.on_model(trainer)
+            agreement.on_data(loader.all_columns, "evaluation data", self.args)
             mine = self._make_records(loader, phase, loss_only, ignore_keys)
             result = records.merge(mine, loader.rows_read, loader.digest)
             predictions, labels, inputs = result.per_row
@@ -67,9 +83,11 @@ class Evaluation:
         model = trainer.preparation.for_evaluation()
         progress = console.Progress(args, phase, "inputs", loader.size)
         mine = records.Store(args.device)
-        for batch in loader.batches():
+        for batch in self._until_stopped(loader.batches()):
             inputs = to_device(batch.inputs, args)
             loss, logits, labels = trainer.prediction_step(model, inputs, loss_only, ignore_keys=ignore_keys)
+            if loss is not None:
+                require_loss_func_was_used(trainer.compute_loss_func)
             if not batch.is_filler:
                 if logits is not None and trainer.preprocess_logits_for_metrics is not None:
                     logits = trainer.preprocess_logits_for_metrics(logits, labels)
@@ -83,6 +101,19 @@ class Evaluation:
         progress.close()
         weights.reshard(model)
         return mine
+
+    def _until_stopped(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        if self.stop is None:
+            yield from batches
+            return
+        for batch in chain(batches, [None]):
+            numbers, ends = zip(*ranks.gather((self.stop.signal, batch is None)), strict=True)
+            ranks.require_same(ends, "evaluation data")
+            if batch is None:
+                return
+            if any(numbers):
+                raise Interrupted(max(numbers))
+            yield batch
 
     def _score(self, result: EvalPrediction, is_sample: bool) -> dict[str, float]:
         if self.trainer.compute_metrics is None:

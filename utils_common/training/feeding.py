@@ -35,7 +35,8 @@ def eval_loader(trainer: "Trainer", dataset: Rows) -> EvalLoader:
 
 def extra_columns(trainer: "Trainer") -> set[str]:
     """A subclass's `extra_columns` add to those of its bases."""
-    return {name for holder in trainer.customisers for name in vars(holder).get("extra_columns", ())}
+    declared = [vars(holder).get("extra_columns", ()) for holder in trainer.customisers]
+    return {name for names in declared for name in ([names] if isinstance(names, str) else names)}
 
 
 def _without_unused_columns(trainer: "Trainer", dataset: Rows) -> tuple[Rows, Callable]:

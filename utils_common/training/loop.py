@@ -2,10 +2,10 @@
 
 import inspect
 import math
+import signal
 import sys
-import threading
 from contextlib import nullcontext
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
 import torch
 from transformers.trainer_pt_utils import get_model_param_count
@@ -16,7 +16,8 @@ from ..batching.loaders import Batch, TrainLoader, reseed
 from ..collate import count_tokens, to_device
 from ..console import log
 from ..distributed import ranks
-from ..distributed.watchdog import SIGTERM_EXIT_CODE
+from ..distributed.signals import Interrupted, StopRequest, exit_code
+from .losses import require_loss_func_was_used
 from .state import RunState
 from .tally import Tally
 
@@ -33,7 +34,11 @@ class StepReport(NamedTuple):
     targets: float
     tokens: int
     tokens_with_padding: int
-    signalled: bool
+    signal: int
+
+
+def _follows_metric(scheduler: torch.optim.lr_scheduler.LRScheduler) -> bool:
+    return "metrics" in inspect.signature(scheduler.step).parameters
 
 
 class Loop:
@@ -44,15 +49,13 @@ class Loop:
         trainer: "Trainer",
         loader: TrainLoader,
         run: RunState,
-        sigterm: threading.Event,
+        stop: StopRequest,
         ignore_keys: list[str] | None,
     ) -> None:
         self.trainer, self.loader, self.run = trainer, loader, run
-        self.sigterm, self.ignore_keys = sigterm, ignore_keys
+        self.stop, self.ignore_keys = stop, ignore_keys
         self.args, self.state = trainer.args, trainer.state
-        self.model, self.optimizer = trainer.model_wrapped, trainer.optimizer
-        self.scheduler = trainer.lr_scheduler
-        self.follows_metric = "metrics" in inspect.signature(self.scheduler.step).parameters
+        self.model = trainer.model_wrapped
         self.flops_a_token = FLOPS_A_WEIGHT * get_model_param_count(trainer.model)
         self.length = loader.run_length()
         self.tally = Tally()
@@ -63,15 +66,19 @@ class Loop:
         self.model.zero_grad()
         trainer.notify("on_train_begin")
         if self.args.eval_on_start and state.global_step == 0:
-            trainer.evaluate(ignore_keys=self.ignore_keys)
+            self._evaluate()
+        if run.evaluation_due:
+            trainer.control.should_evaluate = trainer.control.should_save = True
+            trainer.control.should_training_stop = run.stopped_early_in == state.max_steps
+            self._evaluate_and_save()
         if state.global_step >= state.max_steps or run.stopped_early_in == state.max_steps:
             trainer.control.should_training_stop = True
         for epoch in range(state.global_step // self.length.steps_an_epoch, self.length.epochs):
             if trainer.control.should_training_stop:
                 break
             self._train_epoch(epoch)
-        if any(ranks.gather(self.sigterm.is_set())):  # it came during the last step
-            self._save_and_exit()
+        if number := max(ranks.gather(self.stop.signal)):  # it came during the last step
+            self._save_and_exit(number)
 
         steps = state.global_step - run.uncounted_steps
         rows = self.length.rows * steps / state.max_steps
@@ -120,11 +127,11 @@ class Loop:
         limit = args.max_grad_norm if args.max_grad_norm > 0 else math.inf
         grad_norm = ranks.whole(trainer.accelerator.clip_grad_norm_(self.model.parameters(), limit))
         trainer.notify("on_pre_optimizer_step")
-        self.optimizer.step()
+        trainer.optimizer.step()
         trainer.notify("on_optimizer_step")
         rate = private.learning_rate(trainer)
-        if not self.follows_metric and not trainer.accelerator.optimizer_step_was_skipped:
-            self.scheduler.step()
+        if not _follows_metric(trainer.lr_scheduler) and not trainer.accelerator.optimizer_step_was_skipped:
+            trainer.lr_scheduler.step()
         self.model.zero_grad()
 
         state.global_step += 1
@@ -143,12 +150,12 @@ class Loop:
             targets=sum(targets[number] for number in real),
             tokens=sum(count_tokens(batches[number].inputs) for number in real),
             tokens_with_padding=sum(count_tokens(batches[number].inputs, padding=True) for number in real),
-            signalled=self.sigterm.is_set(),
+            signal=self.stop.signal,
         )
         reports = ranks.gather(mine)
         ranks.require_same([report.digest for report in reports], "training data")
-        if any(report.signalled for report in reports):
-            self._save_and_exit()
+        if number := max(report.signal for report in reports):
+            self._save_and_exit(number)
         tokens = sum(report.tokens for report in reports)
         if self.args.include_num_input_tokens_seen == "all":
             self.state.num_input_tokens_seen += sum(report.tokens_with_padding for report in reports)
@@ -164,6 +171,7 @@ class Loop:
         # FSDP would keep whole gradients if it skipped a reduction.
         with nullcontext() if last or trainer.is_fsdp_enabled else accelerator.no_sync(self.model):
             loss = trainer.training_step(self.model, to_device(batch.inputs, self.args), targets or 1)
+        require_loss_func_was_used(trainer.compute_loss_func)
         if not last:
             trainer.notify("on_substep_end")
         return loss
@@ -181,7 +189,7 @@ class Loop:
     def _evaluate_and_save(self) -> None:
         trainer = self.trainer
         if trainer.control.should_evaluate:
-            is_best = self._follow_metric(trainer.evaluate(ignore_keys=self.ignore_keys))
+            is_best = self._follow_metric(self._evaluate())
             if self.args.save_strategy == "best":
                 trainer.control.should_save = is_best
             elif is_best and self.args.load_best_model_at_end:
@@ -190,14 +198,24 @@ class Loop:
             trainer.checkpointer.save(self.run)
             trainer.notify("on_save")
 
+    def _evaluate(self) -> dict[str, float]:
+        self.run.evaluation_due = True
+        try:
+            with self.trainer.evaluation.stopped_by(self.stop):
+                metrics = self.trainer.evaluate(ignore_keys=self.ignore_keys)
+        except Interrupted as interruption:
+            self._save_and_exit(*interruption.args)
+        self.run.evaluation_due = False
+        return metrics
+
     def _follow_metric(self, metrics: dict[str, float]) -> bool:
         """Tell a plateau scheduler the score, and return whether it is the best so far."""
         args, state = self.args, self.state
         if args.metric_for_best_model is None:
             return False
         score = self.trainer.evaluation.best_metric_in(metrics)
-        if self.follows_metric:
-            self.scheduler.step(score)
+        if _follows_metric(self.trainer.lr_scheduler):
+            self.trainer.lr_scheduler.step(score)
         if state.best_metric is None:
             state.best_metric = -math.inf if args.greater_is_better else math.inf
         is_best = score > state.best_metric if args.greater_is_better else score < state.best_metric
@@ -207,9 +225,12 @@ class Loop:
                 state.best_global_step = state.global_step
         return is_best
 
-    def _save_and_exit(self) -> None:
-        if self.state.global_step:
+    def _save_and_exit(self, number: int) -> NoReturn:
+        step = self.state.global_step
+        if step not in (0, self.trainer.checkpointer.resumable_step):
             self._settle()
-            self.trainer.checkpointer.save(self.run)
-        log.warning(f"SIGTERM at step {self.state.global_step}. Run the same command to go on from there.")
-        sys.exit(SIGTERM_EXIT_CODE)
+            self.trainer.checkpointer.save(self.run, resumable=True)
+        log.warning(
+            f"{signal.Signals(number).name} at step {step}. Run the same command to go on from there."
+        )
+        sys.exit(exit_code(number))

@@ -1,7 +1,7 @@
 """transformers.Trainer, with one score and one model on any number of ranks."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -15,19 +15,19 @@ from transformers.utils import can_return_loss, find_labels
 
 from .. import console, private
 from ..arguments import TrainingArguments
-from ..batching.loaders import EvalLoader, TrainLoader, reseed
+from ..batching.loaders import EvalLoader, TrainLoader
 from ..collate import IGNORE, Inputs
 from ..data.rows import Rows
-from ..distributed import ranks
-from ..distributed.watchdog import postponed_sigterm
+from ..distributed import ranks, signals
 from ..errors import UserError
 from ..reporting import outputs
 from ..reporting.reporter import Reporter, logged_at_this_step
-from ..storage import files, identity, run_folder, weights
-from . import feeding
+from ..storage import identity, run_folder, weights
+from . import agreement, feeding
 from .checkpointer import Checkpointer
 from .evaluation import Evaluation
 from .loop import Loop
+from .losses import WatchedLossFunc
 from .preparation import Preparation, insist_on_fsdp
 from .records import Tree
 from .state import RunState
@@ -47,6 +47,7 @@ class Trainer(transformers.Trainer):
     model: torch.nn.Module
     state: transformers.TrainerState
     control: transformers.TrainerControl
+    compute_loss_func: Callable | None
     is_fsdp_enabled: bool
 
     loss_is_plain_mean: bool | None = None  # None: only for transformers' own classifiers and language models
@@ -77,7 +78,9 @@ class Trainer(transformers.Trainer):
         super().__init__(model, args, *others, **keywords)
 
         self.model_accepts_loss_kwargs = args.average_tokens_across_devices = False
-        private.count_targets_with(self, self.count_targets)
+        private.count_targets_with(self, self.divisor)
+        if self.compute_loss_func is not None:
+            self.compute_loss_func = WatchedLossFunc(self.compute_loss_func)
         inner = weights.core(self.model)
         if args.label_names is None:  # a wrapper's signature may hide them
             self.label_names = find_labels(type(weights.unwrap(self.model))) or find_labels(type(inner))
@@ -96,7 +99,7 @@ class Trainer(transformers.Trainer):
         self.evaluation = Evaluation(self)
         self.reporter = Reporter(args)
         self.board = self.reporter.board
-        self.output = outputs.OutputFolder(args)
+        self.output = outputs.OutputFolder(args, getattr(inner, "name_or_path", ""))
         self.run_state: RunState | None = None  # until `train` is called
         self._in_job = False
         self.preparation.adopt_model()
@@ -141,6 +144,11 @@ class Trainer(transformers.Trainer):
             labels = labels[..., 1:]
         return (labels != IGNORE).sum()
 
+    def divisor(self, inputs: Inputs) -> float | torch.Tensor:
+        """What to divide a batch's summed loss by: `count_targets`, but never 0."""
+        count = self.count_targets(inputs)
+        return count + (count == 0)
+
     def targets_in(self, inputs: Inputs) -> float:
         count = self.count_targets(inputs)
         return count.item() if isinstance(count, torch.Tensor) else count
@@ -165,11 +173,11 @@ class Trainer(transformers.Trainer):
             private.memory_tracker(self).start()
             if self.model_init is not None:
                 self.preparation.renew_model()
-            reseed(args.seed)
-            this_run = identity.describe_run(args, self.model, self.train_dataset, self.eval_dataset)
-            start = run_folder.decide(args, this_run, resume_from_checkpoint or args.resume_from_checkpoint)
-            if start.clear:
-                self.output.refuse_to_clear(getattr(weights.core(self.model), "name_or_path", ""))
+            self.output.take()
+            this_run = agreement.on_run(self)
+            resume = args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
+            start = run_folder.decide(args, this_run, resume)
+            run_folder.refuse_to_replace(args, start, self.output.model_sources)
             loader = self.get_train_dataloader()
             if not isinstance(loader, TrainLoader):
                 raise UserError(
@@ -177,11 +185,11 @@ class Trainer(transformers.Trainer):
                 )
 
             with (
-                postponed_sigterm(ranks.rank(), args.sigterm_timeout) as sigterm,
+                signals.postponed(ranks.rank(), args.sigterm_timeout) as stop,
                 self.preparation.for_training(loader.run_length().steps),
             ):
                 run = self._begin(this_run, start, loader)
-                metrics = Loop(self, loader, run, sigterm, ignore_keys_for_eval).train()
+                metrics = Loop(self, loader, run, stop, ignore_keys_for_eval).train()
                 private.memory_tracker(self).stop_and_update_metrics(metrics)
                 self.log(metrics)
                 if args.load_best_model_at_end:
@@ -205,7 +213,7 @@ class Trainer(transformers.Trainer):
         self.callback_handler.train_dataloader = loader
         self.evaluation.check_best_metric()
 
-        run_folder.begin(args, this_run, start, self.state.global_step)
+        run_folder.begin(args, this_run, start, self.state.global_step, self.output.begin_training())
         self.reporter.start_training(self.state.global_step, run.saved_at)
         outputs.log_training_plan(args, length.steps, self.model, start.checkpoint)
         self.run_state = run
@@ -270,17 +278,17 @@ class Trainer(transformers.Trainer):
         """
         self._in_job = True
         try:
-            yield
+            with ranks.watched():
+                self.output.take()
+                yield
+                if self.run_state is not None and task is not None:
+                    base = self.args.provenance.settings.get("model_name_or_path")
+                    self.publish(finetuned_from=base, tasks=task)
+            if self.run_state is not None:
+                run_folder.mark_finished(self.args, self.checkpointer.best_step)
         finally:
             self._in_job = False
-        if self.run_state is None:
-            self.output.write_evaluation_record()
-        else:
-            if task is not None:
-                self.publish(
-                    finetuned_from=self.args.provenance.settings.get("model_name_or_path"), tasks=task
-                )
-            run_folder.mark_finished(self.args, self.checkpointer.best_step)
+            self.output.release()
         self.output.log_closing_table(self.board)
 
     def train_and_save(self, samples: int | None = None) -> None:
@@ -291,15 +299,14 @@ class Trainer(transformers.Trainer):
         self.save_metrics("train", metrics | {"train_samples": samples})
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        self.checkpointer.save_model(Path(output_dir or self.args.output_path))
-        self.output.has_model = True
+        folder = Path(output_dir or self.args.output_path)
+        with self.output.saving_model(folder, is_final=self.run_state is not None and not self.is_in_train):
+            self.checkpointer.save_model(folder)
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub()
 
     def save_state(self) -> None:
-        if self.is_world_process_zero():
-            with files.new_files(self.output.path, "trainer_state.json") as stage:
-                self.state.save_to_json(str(stage / "trainer_state.json"))
+        self.output.write_state(self.state)
 
     def save_metrics(self, split: str, metrics: dict, combined: bool = True) -> None:
         self.output.write_results(split, metrics, combined)

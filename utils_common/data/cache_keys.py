@@ -1,0 +1,98 @@
+"""The name of a cached table: a digest of the content, the settings and the code that went into it."""
+
+import dataclasses
+import functools
+import inspect
+import io
+import json
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+import datasets
+import tokenizers
+import transformers
+from datasets.fingerprint import Hasher
+
+from .. import private
+from ..distributed import ranks
+from ..user_code import OUR_PACKAGES, modules_behind
+from . import rows
+from .sources import Source
+
+
+def key_of(function: Callable, inputs: object) -> str:
+    versions = [transformers.__version__, tokenizers.__version__, _our_code()]
+    return Hasher.hash(json.dumps([function, inputs, versions], default=_describe))
+
+
+@functools.cache
+def _our_code() -> list[str]:
+    root = Path(__file__).parents[2]
+    return [rows.file_digest(path) for name in OUR_PACKAGES for path in sorted((root / name).rglob("*.py"))]
+
+
+def _describe(value: object) -> object:
+    if isinstance(value, Source):
+        return [value.name, value.digest, value.layout]
+    if isinstance(value, datasets.Dataset):
+        return private.fingerprint(value)
+    if isinstance(value, functools.partial):
+        return [value.func, value.args, value.keywords]
+    if dataclasses.is_dataclass(value) and not callable(value):
+        return [
+            type(value).__name__,
+            {field.name: getattr(value, field.name) for field in dataclasses.fields(value)},
+        ]
+    modules: set[str] = set()
+    return [
+        _hash(value, modules),
+        {name: [code, _data_of(name)] for name, code in modules_behind(modules).items()},
+    ]
+
+
+def _data_of(module: str) -> dict[str, str]:
+    """Pickling follows a script's function to all that it uses, but knows a module's only by its name."""
+    values = {} if module == "__main__" or module not in sys.modules else vars(sys.modules[module])
+    return {
+        name: _hash(value, set())
+        for name, value in values.items()
+        if not (
+            name.startswith("__")
+            or inspect.ismodule(value)
+            or inspect.isroutine(value)
+            or inspect.isclass(value)
+        )
+    }
+
+
+def _hash(value: object, modules: set[str]) -> str:
+    """As `datasets` hashes it. The modules whose code it refers to are added to `modules`."""
+
+    class Pickler(private.Pickler):
+        def persistent_id(self, part: object) -> str | None:
+            if inspect.ismodule(part):  # or one that is not installed would be pickled whole, state and all
+                modules.add(part.__name__)
+                return part.__name__
+            if inspect.isfunction(part) or inspect.isclass(part):
+                modules.add(part.__module__ or "builtins")
+            return _tokenizer_digest(part) if isinstance(part, transformers.PreTrainedTokenizerFast) else None
+
+    try:
+        Pickler(buffer := io.BytesIO(), recurse=True).dump(value)
+    except Exception:  # what cannot be pickled may have changed unseen, so no other job may reuse the table
+        return ranks.job_id()
+    return Hasher.hash_bytes(buffer.getvalue())
+
+
+def _tokenizer_digest(tokenizer: transformers.PreTrainedTokenizerFast) -> str:
+    # Each call leaves its truncation and padding behind, so a used tokenizer would look new.
+    backend = json.loads(tokenizer.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
+    options = (
+        "model_input_names",
+        "truncation_side",
+        "special_tokens_map",
+        "split_special_tokens",
+        "chat_template",
+    )
+    return rows.digest([backend, *(str(getattr(tokenizer, option)) for option in options)])
