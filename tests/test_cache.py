@@ -122,3 +122,33 @@ def test_a_damaged_entry_is_made_again_and_abandoned_ones_are_cleared(flags, tmp
         assert tokenisings(tmp_path, "clm", flags("clm")) == ["0"]
     assert results(tmp_path / "out") == first
     assert [path.name for path in tmp_path.rglob(".partial-*")] == [".partial-busy"]
+
+
+HOLDERS = """
+def read():
+    return open(__file__.replace("helper.py", "prompt")).read()
+
+class Settings:
+    PROMPT = read()
+
+def closing_over(prompt):
+    return lambda batch: {"text": [prompt + "!"]}
+"""
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        "lambda batch: {'text': [Settings.PROMPT + '!']}",
+        "lambda batch, prompt=read(): {'text': [prompt + '!']}",
+        "closing_over(read())",
+    ],
+)
+def test_the_cache_sees_what_a_helpers_classes_and_functions_hold(tmp_path, function):
+    (tmp_path / "mine.py").write_text(PROGRAM)
+    (tmp_path / "late.py").write_text("PROMPT = ''")
+    holders = HOLDERS if "Settings" in function else HOLDERS.replace("PROMPT = read()", "pass")
+    (tmp_path / "helper.py").write_text(f"{holders}\nprompted = {function}")
+    for prompt in ("a", "bb"):
+        (tmp_path / "prompt").write_text(prompt)
+        assert re.findall(r"got (.*)!", script(tmp_path / "mine.py", str(tmp_path)).ok().log)[3] == prompt

@@ -16,7 +16,7 @@ LIBRARIES = ("torch", "transformers", "tokenizers", "datasets", "accelerate", "p
 def modules_behind(names: Iterable[str]) -> dict[str, str]:
     """The code of each of these modules that is the user's, and of those that they import in turn.
 
-    It is the syntax tree, so comments and layout do not count.
+    It is the syntax tree, so comments, docstrings and layout do not count.
     """
     found: dict[str, str] = {}
     waiting, seen = list(names), set()
@@ -25,10 +25,20 @@ def modules_behind(names: Iterable[str]) -> dict[str, str]:
         if name not in seen and _users_file(name.partition(".")[0]) and (path := _users_file(name)):
             with suppress(OSError, SyntaxError, ValueError):
                 tree = ast.parse(path.read_bytes()) if path.is_file() else ast.Module([], [])
-                found[name] = ast.dump(tree)
+                found[name] = ast.dump(_without_docstrings(tree))
                 waiting += _imports(tree, name if path.stem == "__init__" else name.rpartition(".")[0])
         seen.add(name)
     return dict(sorted(found.items()))
+
+
+def _without_docstrings(tree: ast.Module) -> ast.Module:
+    for node in ast.walk(tree):
+        if (
+            isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef)
+            and ast.get_docstring(node) is not None
+        ):
+            del node.body[0]
+    return tree
 
 
 def _imports(tree: ast.AST, package: str) -> Iterator[str]:
@@ -52,4 +62,5 @@ def _users_file(name: str) -> Path | None:
             place = spec and (spec.origin or next(iter(spec.submodule_search_locations or ()), None))
     if not place or not (path := Path(place)).exists() or path.is_relative_to(sysconfig.get_path("stdlib")):
         return None
-    return path if {"site-packages", "dist-packages"}.isdisjoint(path.parts) else None
+    is_installed = not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
+    return None if is_installed and name != "__main__" else path  # a copy of the script may take its place

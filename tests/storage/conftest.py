@@ -5,10 +5,11 @@ from tests.helpers.launch import script
 
 @pytest.fixture
 def train(flags, tmp_path):
-    def run(extra="", **options):
+    def run(extra="", first="", **options):
         return script(
             "glue",
-            f"{flags('glue')} --do_train --max_steps 4 --save_steps 2 --output_dir {tmp_path}/out {extra}",
+            f"{first} {flags('glue')} --do_train --max_steps 4 --save_steps 2 "
+            f"--output_dir {tmp_path}/out {extra}",
             **options,
         )
 

@@ -179,3 +179,20 @@ def test_two_models_scores_never_share_the_default_folder(flags, models, tmp_pat
     out = tmp_path / "trainer_output"
     assert results(out) == results(out, "eval")
     assert "predict_accuracy" in results(next((out / "earlier").iterdir()))
+
+
+def test_a_run_does_not_start_from_the_kept_model_that_it_would_delete(train, tmp_path):
+    train().ok()
+    train("--seed 1 --overwrite_output_dir", before=partial(faults.at_step, 1, faults.kill))
+    train(f"--model_name_or_path {earlier(tmp_path)[0]}").refused("would delete")
+
+
+def test_a_run_that_goes_on_with_changes_moves_the_old_scores_away(train, tmp_path):
+    train(f"--do_eval --do_predict --test_file {SAMPLES}/reviews_dev.csv").ok()
+    record = tmp_path / "out/run_record.json"
+    record.write_text(
+        record.read_text().replace('"finished": true', '"finished": false')
+    )  # as after a late kill
+    train("--max_steps 3 --resume_from_checkpoint true").refused("past the end")
+    train("--max_steps 6 --resume_from_checkpoint true").ok()
+    assert "eval_loss" not in results(tmp_path / "out") and "eval_loss" in results(earlier(tmp_path)[0])

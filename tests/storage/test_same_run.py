@@ -128,3 +128,36 @@ def test_a_file_that_changes_under_a_stream_stops_the_run(flags, tmp_path):
     script("clm", f"{command}/touched", before=partial(faults.at_step, 1, path.touch)).ok()
     job = script("clm", f"{command}/changed", before=partial(faults.at_step, 1, partial(append_to, path)))
     job.refused(f"{path} has changed")
+
+
+def test_a_signal_in_the_closing_evaluation_costs_no_training_under_save_only_model(train, tmp_path):
+    command = "--do_eval --save_only_model"
+    train(f"{command} --output_dir {tmp_path}/whole").ok()
+    train(command, before=partial(faults.at_step, 4, faults.terminate, None, "on_prediction_step"))
+    assert "checkpoint-4" in train(command).ok().log
+    assert results(tmp_path / "out") == results(tmp_path / "whole")
+
+
+def test_the_evaluation_interval_counts_where_it_picks_the_model(train):
+    best = "--load_best_model_at_end --eval_strategy steps --eval_steps"
+    train(f"{best} 1", before=KILL)
+    train(f"{best} 2").refused("eval_steps was 1, now 2")
+
+
+def test_a_copy_of_the_installed_script_counts_as_other_code(flags, tmp_path):
+    (tmp_path / "site-packages").mkdir()
+    command = f"{flags('glue')} --do_train --max_steps 4 --save_steps 2 --output_dir {tmp_path}/out"
+    script(edited("glue", tmp_path / "site-packages/run_glue.py"), command, before=KILL)
+    script(edited("glue", tmp_path / "a.py", "losses.sum()", "-losses.sum()"), command).refused(
+        "code differs"
+    )
+    assert "resuming from" in script(edited("glue", tmp_path / "b.py", "Fine-tune", "Tune"), command).ok().log
+
+
+def test_nodes_that_differ_on_resuming_touch_nothing(train, tmp_path):
+    train("--per_device_train_batch_size 16", before=KILL)
+    for node, wish in enumerate(("false", "null")):
+        (tmp_path / f"{node}.yaml").write_text(f"resume_from_checkpoint: {wish}")
+    job = train(first=f"{tmp_path}/{{node}}.yaml", ranks=2, nodes=2)
+    job.refused("--resume_from_checkpoint is none, not false")
+    assert (tmp_path / "out/checkpoint-2").exists()

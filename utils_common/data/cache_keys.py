@@ -6,8 +6,9 @@ import inspect
 import io
 import json
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from types import FunctionType
 
 import datasets
 import tokenizers
@@ -54,16 +55,25 @@ def _describe(value: object) -> object:
 def _data_of(module: str) -> dict[str, str]:
     """Pickling follows a script's function to all that it uses, but knows a module's only by its name."""
     values = {} if module == "__main__" or module not in sys.modules else vars(sys.modules[module])
-    return {
-        name: _hash(value, set())
-        for name, value in values.items()
-        if not (
-            name.startswith("__")
-            or inspect.ismodule(value)
-            or inspect.isroutine(value)
-            or inspect.isclass(value)
-        )
-    }
+    return {name: _hash(data, set()) for name, data in _held_by(values, module, depth=3)}
+
+
+def _held_by(names: Mapping[str, object], module: str, depth: int) -> Iterator[tuple[str, object]]:
+    """The data among `names`, and what the module's own classes and functions hold."""
+    for name, value in names.items():
+        if name.startswith(("__", "_abc_")) or inspect.ismodule(value):
+            continue
+        value = value.__func__ if isinstance(value, staticmethod | classmethod) else value
+        if not (inspect.isroutine(value) or inspect.isclass(value) or inspect.isdatadescriptor(value)):
+            yield name, value
+        elif depth and getattr(value, "__module__", None) == module:
+            inner = _bound_to(value) if inspect.isfunction(value) else vars(value)
+            yield from ((f"{name}.{part}", data) for part, data in _held_by(inner, module, depth - 1))
+
+
+def _bound_to(function: FunctionType) -> dict[str, object]:
+    defaults = {"defaults": function.__defaults__, "keyword defaults": function.__kwdefaults__}
+    return defaults | dict(inspect.getclosurevars(function).nonlocals)
 
 
 def _hash(value: object, modules: set[str]) -> str:

@@ -49,13 +49,18 @@ def is_damaged(path: Path) -> bool:
     return (path / INDEX).exists() and (read_index(path) is None or not files.is_intact(path / INDEX))
 
 
+def ends_its_run(path: Path) -> bool:
+    """With no step left to take, a restart needs no optimiser to do what follows the training."""
+    return (read_index(path) or {}).get("stopped_early_in") is not None
+
+
 def last_resumable(output_dir: Path) -> tuple[int | None, list[Path]]:
     """The step of the newest checkpoint that can be resumed, and the damaged ones after it."""
     damaged = []
     for step, path in reversed(find(output_dir).items()):
-        if is_damaged(path):
+        if is_damaged(path) or not (path / INDEX).exists():
             damaged.append(path)
-        elif (path / INDEX).exists() and (path / OPTIMIZER).exists():
+        elif (path / OPTIMIZER).exists() or ends_its_run(path):
             return step, damaged
     return None, damaged
 

@@ -29,18 +29,20 @@ DECISIVE = RUN_LENGTH | {
     *("adam_beta1", "adam_beta2", "adam_epsilon"),
     *("label_smoothing_factor", "neftune_noise_alpha", "mixed_precision"),
     *("load_best_model_at_end", "metric_for_best_model", "greater_is_better", "early_stopping_patience"),
+    *("eval_strategy", "eval_steps", "eval_delay"),
 }
 # The user may go on in spite of these, because they may differ in ways that leave the model alone.
 WAIVABLE = {"starting weights", "model settings", "code"}
 # These decide the model only where a metric picks the best one, stops the run or sets the rate.
 EVALUATION = {
     *("validation data", "validation_split_name", "max_eval_samples"),
+    *("eval_strategy", "eval_steps", "eval_delay"),
     *("max_answer_length", "null_score_diff_threshold", "eval_stride"),
 }
 # Where both sides know the model by its content, it may have moved.
 MODEL_NAMES = {"model_name_or_path", "model_revision", "config_name", "tokenizer_name"}
 LORA = {"lora_r", "lora_alpha", "lora_dropout", "lora_target_modules"}
-UNSETTLED_CONFIG = {"transformers_version", "use_cache", "architectures"}
+UNSETTLED_CONFIG = {"transformers_version", "use_cache", "architectures", "dtype"}  # saving sets some
 
 
 def describe_run(
@@ -96,7 +98,8 @@ def differences(old: Identity, new: Identity, ignore: Set[str] = frozenset()) ->
         (not new.get("use_peft"), LORA),
         (new["max_steps"] != -1, {"num_train_epochs"}),
     ):
-        ignore = ignore | names if without_effect else ignore
+        if without_effect:
+            ignore = ignore | names
     found = (_difference(name, old[name], new[name]) for name in new if name in old and name not in ignore)
     return "; ".join(filter(None, found))
 

@@ -100,23 +100,29 @@ def set_aside(
         files.sync(place, place.parent)
         for path in paths:
             _remove(path, folder)
-        with files.staging(
-            folder
-        ) as stage:  # a file that someone else puts under one of these names is theirs
+        # From now on, a file that someone else puts under one of these names is theirs.
+        with files.staging(folder) as stage:
             (stage / MANIFEST).write_text(
                 "".join(f"{path.relative_to(folder)}\n" for path in claimed(folder)), "utf-8"
             )
             (stage / MANIFEST).replace(folder / MANIFEST)
-    log.info(f"Moved {first_few([path.name for path in paths], 4)} to {place}: {why}.")
+    log.info(
+        f"Moved {first_few([path.name for path in dict.fromkeys([*replaced, *paths])], 6)} to {place}: {why}."
+    )
+
+
+def kept_for_now(folder: Path) -> list[Path]:
+    """The folders under earlier/ whose model goes once a new one is saved."""
+    return [listing.parent for listing in (folder / EARLIER).glob(f"*/{REPLACED}")]
 
 
 def drop_replaced(folder: Path) -> None:
     """Delete the models and checkpoints that were kept until a new model was saved. Their results stay."""
-    for listing in (folder / EARLIER).glob(f"*/{REPLACED}"):
-        for path in _listed(listing):
-            _remove(path, listing.parent)
-        listing.unlink()
-        log.info(f"The new model is saved, so the one that it replaces is deleted from {listing.parent}.")
+    for place in kept_for_now(folder):
+        for path in _listed(place / REPLACED):
+            _remove(path, place)
+        (place / REPLACED).unlink()
+        log.info(f"The new model is saved, so the one that it replaces is deleted from {place}.")
 
 
 def _link(source: Path, target: Path) -> None:

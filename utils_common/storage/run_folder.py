@@ -37,9 +37,8 @@ def _look(args: TrainingArguments) -> _View:
         record = run_record.read(folder, "run")
     except UserError as error:
         if not args.overwrite_output_dir:
-            raise UserError(
-                f"{error} Without it, --resume_from_checkpoint true goes on from the last checkpoint."
-            ) from None
+            raise UserError(f"{error} Once it is gone, --resume_from_checkpoint true goes on.") from None
+        log.warning(f"{folder / 'run_record.json'} is damaged, so --overwrite_output_dir starts anew.")
         record = None
     has_model = any(folder.glob("*.safetensors")) or any(folder.glob("pytorch_model*.bin"))
     return _View(record, *checkpoints.last_resumable(folder), bool(checkpoints.find(folder)), has_model)
@@ -47,36 +46,44 @@ def _look(args: TrainingArguments) -> _View:
 
 def decide(args: TrainingArguments, identity: Identity, resume: str | bool | None) -> Start:
     """Look at the folder on every node, and change nothing. All ranks reach the same answer."""
+    wish = str(resume).lower() if str(resume).lower() in ("none", "true", "false") else "a path"
+    ranks.require_agreement(
+        {"--resume_from_checkpoint": wish}, "settings", "Give every node the same command."
+    )
+    asked = Path(str(resume)) if resume and wish == "a path" else None
+    asked_for = ranks.gather(str(asked) if asked else None)[0]
+
     folder = args.output_path
     with ranks.together():
         view = _look(args) if ranks.local_rank() == 0 else _View()
     views = ranks.gather(view)
     records = [view.record for view in views if view.record]
     unfinished = bool(records) and not any(record["finished"] for record in records)
-    is_restart = unfinished and not any(differences(record["identity"], identity) for record in records)
+    is_same_run = unfinished and not any(differences(record["identity"], identity) for record in records)
     last = max((view.last_step for view in views if view.last_step is not None), default=None)
     latest = None if last is None else checkpoints.path_of(folder, last)
+    damaged = sorted({path for view in views for path in view.damaged} - {latest})
 
-    word = str(resume).lower()
-    asked = Path(str(resume)) if resume and word not in ("true", "false") else None
-    asked_for = ranks.gather(str(asked) if asked else None)[0]
+    if unfinished and wish == "false":  # a finished model is given up only by overwriting
+        return Start(clear=True)
     # A restart repeats --resume_from_checkpoint, and must not lose what came after that checkpoint.
-    goes_on = is_restart and word != "false" and asked_for in (None, records[0]["resumed_from"])
-    if latest and (goes_on or word == "true"):
-        for path in sorted({path for view in views for path in view.damaged} - {latest}):
+    is_restart = is_same_run and asked_for in (None, records[0]["resumed_from"])
+    if latest and (is_restart or wish == "true"):
+        for path in damaged:
             log.warning(f"{path} is damaged, so the run goes on from {latest}.")
-        return Start(latest, records[0]["resumed_from"] if goes_on else None, is_restart=unfinished)
-    if word == "true":
+        return Start(latest, records[0]["resumed_from"] if is_restart else None, is_restart=is_restart)
+    if wish == "true":
         raise UserError(f"{folder} holds no complete and intact checkpoint to resume from.")
     if asked and any(ranks.gather(asked.resolve().parent == folder.resolve())):
         return Start(asked, asked_for)
-    if is_restart and (word == "false" or not any(view.has_checkpoints for view in views)):
-        return Start(asked, asked_for, clear=word == "false", is_restart=word != "false")
+    if is_same_run and not any(view.has_checkpoints for view in views):
+        return Start(asked, asked_for, is_restart=True)
 
     obstacle = _obstacle(views, identity)
-    # `false` gives up an unfinished run of ours. A finished model is given up only by overwriting.
-    if obstacle and not args.overwrite_output_dir and not (unfinished and word == "false"):
+    if obstacle and not args.overwrite_output_dir:
         raise UserError(f"{folder} holds {obstacle}")
+    if is_same_run and damaged:
+        log.warning(f"{damaged[-1]} is damaged, so --overwrite_output_dir starts anew.")
     return Start(asked, asked_for, clear=bool(obstacle))
 
 
@@ -105,9 +112,12 @@ def _obstacle(views: list[_View], identity: Identity) -> str:
 
 def check_resumable(folder: Path, name: Path, identity: Identity) -> dict:
     """The index of the checkpoint in `folder`, which is empty if another program wrote it."""
-    if not (folder / checkpoints.OPTIMIZER).exists():
-        raise UserError(f"{name} has no optimiser state. To start from it, give it as --model_name_or_path.")
     index = checkpoints.read_index(folder) or {}
+    same_length = all(index.get("identity", {}).get(key) == identity[key] for key in RUN_LENGTH)
+    if not (folder / checkpoints.OPTIMIZER).exists() and not (
+        checkpoints.ends_its_run(folder) and same_length
+    ):
+        raise UserError(f"{name} has no optimiser state. To start from it, give it as --model_name_or_path.")
     if changes := differences(index.get("identity", {}), identity, ignore=RUN_LENGTH | WAIVABLE):
         raise UserError(
             f"{name} is from a run with other settings ({changes}). Only the run's length and your code "
@@ -141,7 +151,8 @@ def refuse_to_replace(args: TrainingArguments, start: Start, sources: Collection
     """`sources` are the folders that the model was loaded from. A restart would need them again."""
     home = args.output_path.resolve()
     places = [Path(source).resolve() for source in sources if Path(source).is_dir()]
-    inside = [place for place in places if place == home or (start.clear and home in place.parents)]
+    doomed = [home] if start.clear else owned.kept_for_now(home)
+    inside = [place for place in places if place == home or any(map(place.is_relative_to, doomed))]
     if found := next(filter(None, ranks.gather(inside)), None):
         raise UserError(
             f"This run would delete {found[0]}, which it starts from. Choose another --output_dir."
@@ -163,7 +174,8 @@ def begin(
 
 def _make_room(folder: Path, start: Start, step: int, spared: Collection[str]) -> None:
     for number, path in checkpoints.find(folder).items():
-        if not (path / checkpoints.INDEX).exists() if start.clear else number > step:
+        is_unknown = not (path / checkpoints.INDEX).exists() or (start.clear and checkpoints.is_damaged(path))
+        if (start.clear and is_unknown) or (not start.clear and number > step):
             with files.writing(path):
                 checkpoints.set_aside(path)
     evaluations = run_record.paths(folder, "eval")
@@ -178,7 +190,7 @@ def _make_room(folder: Path, start: Start, step: int, spared: Collection[str]) -
             *(path for path in ours if ".tfevents." in path.name),
         ]
     why = (
-        "the earlier model is kept there until the new one is saved"
+        "the earlier run is kept there until the new model is saved"
         if replaced
         else "they describe another model"
     )

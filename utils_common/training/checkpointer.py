@@ -68,8 +68,9 @@ class Checkpointer:
         with checkpoints.on_every_node(checkpoint) as folder, checkpoints.reading(checkpoint):
             index = run_folder.check_resumable(folder, checkpoint, identity)
             weights.load_weights(trainer.model, folder)
-            weights.load_optimizer(trainer.optimizer, folder / OPTIMIZER)
-            trainer.lr_scheduler.load_state_dict(torch.load(folder / SCHEDULER, weights_only=True))
+            if (folder / OPTIMIZER).exists():
+                weights.load_optimizer(trainer.optimizer, folder / OPTIMIZER)
+                trainer.lr_scheduler.load_state_dict(torch.load(folder / SCHEDULER, weights_only=True))
             if scaler is not None and (folder / SCALER).exists():
                 scaler.load_state_dict(torch.load(folder / SCALER, weights_only=True))
             trainer.state = TrainerState.load_from_json(str(folder / STATE))

@@ -18,7 +18,7 @@ class RunState:
     unlogged_loss: float = 0.0  # and over those after it
     last_logged_step: int = 0
     uncounted_steps: int = 0  # those before another program's checkpoint, whose losses we never saw
-    stopped_early_in: int | None = None  # the run's length, if a callback has ended it
+    stopped_early_in: int | None = None  # the run's length, if this step was its last
     evaluation_due: bool = False  # a signal cut this step's evaluation short
     saved_at: float = 0.0  # what TensorBoard holds from after this time is from a lost future
 

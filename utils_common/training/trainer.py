@@ -207,6 +207,10 @@ class Trainer(transformers.Trainer):
             run = self.checkpointer.start_anew(this_run)
         else:
             run = self.checkpointer.restore(start.checkpoint, this_run)
+        if self.state.global_step > length.steps:
+            raise UserError(
+                f"{start.checkpoint} is already past the end of this run, at step {length.steps}."
+            )
         self.state.train_batch_size = args.train_batch_size
         self.state.compute_steps(args, length.steps)  # today's flags, not the checkpoint's
         self.state.init_training_references(self, length.steps, length.epochs, None)
