@@ -58,9 +58,9 @@ def main() -> None:
             for split, corpus in corpora.items()
         }
         extra_metrics = ExtraMetrics(metric_args, model_args)
-        model = models.load_model(AutoModelForCausalLM, config, model_args, args, dtype=model_args.dtype)
-        if len(tokenizer) > len(model.get_input_embeddings().get_parameter("weight")):
-            model.resize_token_embeddings(len(tokenizer))
+        model = models.load_model(
+            AutoModelForCausalLM, config, model_args, args, tokenizer, dtype=model_args.dtype
+        )
 
     def compute_metrics(result: EvalPrediction) -> dict[str, float]:
         scores = utils_clm.score(result.predictions)

@@ -74,7 +74,7 @@ def main() -> None:
         max_length = models.sequence_length(data_args.max_seq_length, config, tokenizer)
         features = utils_glue.make_features(tokenize, tables, cache, tokenizer, max_length, labels)
         extra_metrics = ExtraMetrics(metric_args, model_args)
-        model = models.load_model(AutoModelForSequenceClassification, config, model_args, args)
+        model = models.load_model(AutoModelForSequenceClassification, config, model_args, args, tokenizer)
 
     def compute_metrics(result: EvalPrediction) -> dict[str, float]:
         predicted = utils_glue.decide(result.predictions, labels)

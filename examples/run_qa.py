@@ -66,7 +66,7 @@ def main() -> None:
             utils_qa.log_windows(split, table, windows[split], windowing)
         extra_metrics = ExtraMetrics(metric_args, model_args)
         config.num_labels = 2  # a start and an end, whatever head the checkpoint had
-        model = models.load_model(AutoModelForQuestionAnswering, config, model_args, args)
+        model = models.load_model(AutoModelForQuestionAnswering, config, model_args, args, tokenizer)
 
     def compute_metrics(result: EvalPrediction) -> dict[str, float]:
         answers, references = result.predictions, result.label_ids

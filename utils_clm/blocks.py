@@ -37,7 +37,7 @@ def make_blocks(
     cache: Cache,
 ) -> Rows:
     stride = size if split == "train" else data_args.eval_stride or size
-    settings = {"tokenizer": tokenizer, "rows_are_documents": corpus.column is not None}
+    settings = {"tokenizer": tokenizer, "rows_are_documents": corpus.rows_are_documents}
     if data_args.streaming:
         shuffles = split == "train" and args.train_sampling_strategy == "random"
         seed = (args.seed if args.data_seed is None else args.data_seed) if shuffles else None

@@ -2,7 +2,7 @@
 
 import transformers
 
-from utils_common import UserError, models
+from utils_common import UserError, anatomy, models
 
 from .flags import ClmDataArguments, ClmModelArguments
 
@@ -39,7 +39,7 @@ def make_config(
 
 
 def choose_block_size(data_args: ClmDataArguments, config: transformers.PreTrainedConfig) -> int:
-    positions = getattr(config.get_text_config(), "max_position_embeddings", None)
+    positions = anatomy.position_limit(config)
     size = (
         min(USUAL_BLOCK_SIZE, positions or USUAL_BLOCK_SIZE)
         if data_args.block_size is None

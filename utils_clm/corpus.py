@@ -22,6 +22,7 @@ from utils_common.flags import ModelArguments
 from .flags import ClmDataArguments
 
 PIECE_CHARACTERS = 1 << 16
+ROWS_THAT_DECIDE = 1000  # whether a table holds lines
 TEXT_COLUMNS = ("text", "content", "document", "body")
 OTHER_COLUMNS = ("id", "idx", "index")
 SURVEY = datasets.Features(rows=datasets.Value("int64"), columns=datasets.List(datasets.Value("string")))
@@ -47,6 +48,7 @@ class Corpus:
     start: int = 0
     stop: int | None = None
     other_columns: tuple[str, ...] = ()  # of a local table, in any of its rows
+    rows_are_documents: bool = False  # or else they are the lines of one text
 
     @property
     def size(self) -> int | None:
@@ -55,8 +57,10 @@ class Corpus:
 
     def pieces(self, bad_rows: BadRows | None = None) -> Iterator[Piece]:
         if self.column is None:
-            return self._text_pieces()
+            return self._joined(self._chosen_lines())
         documents = islice(self._documents(bad_rows or BadRows(self.skip_bad_rows)), self.start, self.stop)
+        if not self.rows_are_documents:
+            return self._joined([((_as_line(text), 1) for text, _ in documents)])
         return (piece._replace(others=others) for text, others in documents for piece in _cut([(text, 1)]))
 
     def _documents(self, bad_rows: BadRows) -> Iterator[tuple[str, str]]:
@@ -68,7 +72,8 @@ class Corpus:
                     row.cells[str(self.column)] = None
                 yield text, user_columns.pack(row, ours)
 
-    def _text_pieces(self) -> Iterator[Piece]:
+    def _chosen_lines(self) -> Iterator[Iterator[tuple[str, int]]]:
+        """For each text file, the parts of its lines, each with how many rows start in it."""
         started = 0
 
         def chosen(parts: Iterable[str]) -> Iterator[tuple[str, int]]:
@@ -82,9 +87,17 @@ class Corpus:
                     yield part, int(new_line)
                 new_line = part.endswith("\n")
 
-        for document in self.source.documents():
-            for piece in _cut(chosen(document)):
+        return map(chosen, self.source.documents())
+
+    def _joined(self, documents: Iterable[Iterable[tuple[str, int]]]) -> Iterator[Piece]:
+        for document in documents:
+            for piece in _cut(document):
                 yield piece if self.keep_linebreaks else piece._replace(text=piece.text.replace("\n", " "))
+
+
+def _as_line(text: str) -> str:
+    """An empty row adds nothing, here as among documents."""
+    return text if not text or text.endswith("\n") else f"{text}\n"
 
 
 def _cut(parts: Iterable[tuple[str, int]]) -> Iterator[Piece]:
@@ -125,6 +138,7 @@ def find_corpora(
         corpus = Corpus(
             source, _column(source, data_args), data_args.keep_linebreaks, data_args.skip_bad_rows
         )
+        corpus = replace(corpus, rows_are_documents=_holds_documents(corpus, data_args.rows_are))
         corpus = _surveyed(corpus, cache, needs_size=holds_out)
         start, stop = 0, corpus.stop
         if holds_out:
@@ -139,7 +153,11 @@ def find_corpora(
             stop = min(start + limit, stop or start + limit)
         corpora[split] = replace(corpus, start=start, stop=stop)
         what = "lines" if corpus.column is None else f"rows (column: {corpus.column})"
-        log.info(f"{split}: {what} {start + 1:,} to {f'{stop:,}' if stop else 'the end'} of {source.name}")
+        kind = "separate documents" if corpus.rows_are_documents else "the lines of one text"
+        reading = "" if corpus.column is None else f", read as {kind} (--rows_are)"
+        log.info(
+            f"{split}: {what} {start + 1:,} to {f'{stop:,}' if stop else 'the end'} of {source.name}{reading}"
+        )
     return corpora
 
 
@@ -159,6 +177,15 @@ def _column(source: Source, data_args: ClmDataArguments) -> str | None:
             "the text, with --text_column_name. If it has no header, give --column_names."
         )
     return options[0]
+
+
+def _holds_documents(corpus: Corpus, rows_are: str) -> bool:
+    """Rows that are single lines and keep their line break, as WikiText's do, were cut from one text."""
+    if corpus.column is None or rows_are != "auto":
+        return corpus.column is not None and rows_are == "documents"
+    rows = islice(corpus.source.rows([corpus.column], BadRows(corpus.skip_bad_rows)), ROWS_THAT_DECIDE)
+    texts = (text for row in rows if isinstance(text := row.cells.get(corpus.column), str) and text)
+    return any(text.find("\n") != len(text) - 1 for text in texts)
 
 
 def _surveyed(corpus: Corpus, cache: Cache, needs_size: bool) -> Corpus:

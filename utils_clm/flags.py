@@ -34,6 +34,11 @@ class ClmDataArguments(DataArguments):
     validation_split_percentage: float = flag(5, "With no validation data, hold out this share of the rows.")
     keep_linebreaks: bool = flag(True, "Keep a text file's line breaks. Otherwise they become spaces.")
     text_column_name: str | None = flag(None, "A table's column of documents, if not `text` or the only one.")
+    rows_are: str = flag(
+        "auto",
+        "Whether a table's rows are documents, or the lines of one text.",
+        choices=["auto", "documents", "lines"],
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -1,25 +1,12 @@
 """The language-model head, applied in slices, so that full logits never exist."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, linear
-from transformers import PreTrainedModel
 
 CPU_POSITIONS, GPU_POSITIONS = 128, 2048  # in a slice; twice as many for training
-
-
-@contextmanager
-def replaced(head: torch.nn.Module, forward: Callable[[Tensor], Tensor]) -> Iterator[None]:
-    """Swap the head's work for one call. It still runs inside the model, where DDP and FSDP expect it."""
-    head.forward = forward
-    try:
-        yield
-    finally:
-        del head.forward
 
 
 def _slices(hidden: Tensor, times: int = 1) -> list[slice]:
@@ -91,32 +78,3 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     # Summed over a slice, float16 products would overflow before any loss scale could act.
     peak = right.abs().amax().clamp(min=torch.finfo(torch.float32).tiny)
     total.addcmul_(left @ (right / peak).to(left.dtype), peak)
-
-
-@torch.no_grad()
-def has_plain_head(model: PreTrainedModel) -> bool:
-    """Whether a linear head's output is the logits, and the loss is their cross-entropy.
-
-    Some models scale or cap the logits, or add to the loss. Known logits, put in the place of the
-    head's output, show whether this one does.
-    """
-    head = model.get_output_embeddings()
-    if type(head) is not torch.nn.Linear or "forward" in vars(head):
-        return False
-    ids = torch.arange(4, device=head.weight.device).view(1, 4)
-    known = (
-        torch.linspace(-100, 100, 4 * head.out_features, device=ids.device)
-        .view(1, 4, -1)
-        .to(head.weight.dtype)
-    )
-    was_training = model.training
-    if getattr(model, "loss_type", "") is None:  # as in GPT-2, where it means the default and a warning
-        model.loss_type = "ForCausalLM"
-    with replaced(head, lambda hidden: known.clone()):
-        output = model.eval()(input_ids=ids, labels=ids)
-    model.train(was_training)
-    same_logits = output.logits.shape == known.shape and torch.equal(output.logits.float(), known.float())
-    same_loss = torch.isclose(
-        output.loss.float(), cross_entropy(known[0, :-1].float(), ids[0, 1:]), rtol=1e-6
-    )
-    return same_logits and bool(same_loss) and getattr(output, "aux_loss", None) is None

@@ -32,13 +32,15 @@ def tokenize_pieces(
             "Labels are made when the tokens are packed. To leave a token out, give it a weight of 0."
         )
     opening, closing = _special_tokens(tokenizer, rows_are_documents)
+    start, end = (tuple(tokenizer.convert_ids_to_tokens(ids)) for ids in (opening[:1], closing[-1:]))
     columns: dict[str, list] = {"ids": [], "bytes": [], "rows": batch["rows"]}
     for number, text in enumerate(batch["text"]):
         ids = encoded["input_ids"][number]
-        before = opening if text and batch["first"][number] else []
-        after = closing if text and batch["last"][number] else []
+        # A document that has its special tokens written out does not get them twice.
+        before = opening if text and batch["first"][number] and not text.lstrip().startswith(start) else []
+        after = closing if text and batch["last"][number] and not text.rstrip().endswith(end) else []
         if "offset_mapping" in encoded:
-            ends = np.array([end for _, end in encoded["offset_mapping"][number]], dtype=int)
+            ends = np.array([stop for _, stop in encoded["offset_mapping"][number]], dtype=int)
         else:  # a slow tokenizer has no offsets, so share the text out evenly
             ends = np.linspace(0, len(text), len(ids) + 1, dtype=int)[1:]
         if ends.max(initial=0) > len(text):

@@ -6,11 +6,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, pad
 
-from utils_common import Inputs, Trainer
+from utils_common import Inputs, Trainer, UserError
 from utils_common.collate import IGNORE
 from utils_common.storage.weights import core
+from utils_common.training.probes import has_plain_head, replaced, sees_the_future
 
-from .head import SummedLoss, has_plain_head, replaced, scores_in_slices, token_scores
+from .head import SummedLoss, scores_in_slices, token_scores
 
 
 def _next(values: Tensor, filler: int) -> Tensor:
@@ -33,6 +34,12 @@ class ClmTrainer(Trainer):
 
     def __init__(self, *arguments: Any, keep_tokens: bool = False, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
+        if sees_the_future(self.model):
+            raise UserError(
+                f"This {type(core(self.model)).__name__} sees the tokens that it should predict, as a "
+                "bidirectional encoder does, so its perplexity would mean nothing. Give a causal language "
+                "model."
+            )
         self.keep_tokens = keep_tokens
         # Compilers and fused kernels have their own ways with the head.
         self.slices_head = not (
@@ -42,9 +49,10 @@ class ClmTrainer(Trainer):
 
     def model_inputs(self, inputs: Inputs) -> Inputs:
         # Padding comes last, where no token sees it. With no mask, attention takes its fastest path.
-        return {
-            name: value for name, value in super().model_inputs(inputs).items() if name != "attention_mask"
-        }
+        taken = super().model_inputs(inputs)
+        if not self.has_router_loss:  # which would count the padding
+            taken.pop("attention_mask", None)
+        return taken
 
     def compute_loss(
         self, model: nn.Module, inputs: Inputs, return_outputs: bool = False, **keywords: Any

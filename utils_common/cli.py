@@ -1,5 +1,6 @@
 """The command line of a script: flags or a settings file in, one short message out on a mistake."""
 
+import argparse
 import dataclasses
 import json
 import os
@@ -7,6 +8,7 @@ import re
 import signal
 import sys
 import time
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn, cast
@@ -28,7 +30,7 @@ NEVER_SAVED = {"token", "hub_token", "local_rank"}
 NOT_DECISIVE = {
     *("token", "cache_dir", "trust_remote_code", "overwrite_cache", "preprocessing_num_workers", "metric"),
     *("train_file", "validation_file", "test_file", "data_dir", "dataset_name"),
-    *("test_split_name", "max_predict_samples", "n_best_size", "pad_to_max_length"),
+    *("test_split_name", "max_predict_samples", "n_best_size", "pad_to_max_length", "allow_random_head"),
 }
 
 
@@ -77,6 +79,7 @@ def _read_command_line(parser: _Parser) -> dict[str, object]:
     words = [word for word in sys.argv[1:] if not word.startswith(("--local-rank=", "--local_rank="))]
     if words and not words[0].startswith("-"):
         parser.set_defaults(**read_settings(Path(words.pop(0)), actions))
+    _refuse_repeats(words, actions)
     namespace, unknown = parser.parse_known_args(words)
     if unknown:
         # Values are not repeated, since one may be a token.
@@ -86,6 +89,14 @@ def _read_command_line(parser: _Parser) -> dict[str, object]:
         faults = dict.fromkeys(usage.describe_unknown(word, "flag --", actions) for word in flags)
         raise UserError("\n".join(fault[0].upper() + fault[1:] for fault in faults))
     return vars(namespace)
+
+
+def _refuse_repeats(words: list[str], actions: dict[str, argparse.Action]) -> None:
+    """A later value may override an earlier one, but where flags name data, both may be meant."""
+    given = Counter(word[2:].partition("=")[0].replace("-", "_") for word in words if word.startswith("--"))
+    for name, times in given.items():
+        if times > 1 and name in actions and name.endswith(("_file", "dataset_name")):
+            raise UserError(f"--{name} is given {times} times, and only the last would count. Give it once.")
 
 
 def run(main: Callable[[], None]) -> None:

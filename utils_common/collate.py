@@ -1,7 +1,7 @@
 """From rows to padded tensors on the device."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -61,23 +61,30 @@ class PadCollator:
         return stacked
 
 
-def widen(batch: Inputs, width: int, pad_token_id: int) -> Inputs:
-    """Pad a collated batch further, on the right."""
-    shape = batch["input_ids"].shape
-
-    def per_token(column: str, value: object) -> bool:
+def _per_token(batch: Inputs, change: Callable[[str, torch.Tensor], torch.Tensor]) -> Inputs:
+    def is_per_token(column: str, value: object) -> bool:
         return (
             isinstance(value, torch.Tensor)
-            and value.shape == shape
+            and value.shape == batch["input_ids"].shape
             and not _is_per_class(column, value.dtype)
         )
 
     return {
-        column: pad(value, (0, width - shape[1]), value=_filler(column, pad_token_id))
-        if per_token(column, value)
-        else value
-        for column, value in batch.items()
+        name: change(name, value) if is_per_token(name, value) else value for name, value in batch.items()
     }
+
+
+def widen(batch: Inputs, width: int, pad_token_id: int) -> Inputs:
+    """Pad a collated batch further, on the right."""
+    more = width - batch["input_ids"].shape[1]
+    return _per_token(batch, lambda column, value: pad(value, (0, more), value=_filler(column, pad_token_id)))
+
+
+def trim(batch: Inputs) -> Inputs:
+    """Take away the padding that all rows have, as --pad_to_max_length leaves it."""
+    if "attention_mask" not in batch or not len(used := batch["attention_mask"].any(dim=0).nonzero()):
+        return batch
+    return _per_token(batch, lambda _, value: value[:, int(used[0]) : int(used[-1]) + 1].contiguous())
 
 
 def count_tokens(inputs: Inputs, padding: bool = False) -> int:

@@ -1,29 +1,24 @@
 """Loading a config, a tokenizer and a model, with or without a LoRA adapter."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers import PreTrainedTokenizerBase as Tokenizer
 from transformers.utils import find_adapter_config_file
 
+from . import anatomy, lora
 from .arguments import TrainingArguments
 from .console import first_few, log
 from .errors import UserError
 from .flags import ModelArguments
 from .storage import files
 from .storage.weights import ADAPTER_TASK_CONFIG
-
-# With our three heads, these use every weight in every step.
-USE_ALL_WEIGHTS = {"bert", "distilbert", "roberta", "gpt2", "llama"}
-PEFT_TASKS = {
-    "SequenceClassification": "SEQ_CLS",
-    "QuestionAnswering": "QUESTION_ANS",
-    "CausalLM": "CAUSAL_LM",
-}
 
 
 @contextmanager
@@ -82,8 +77,7 @@ def padding_id(config: PreTrainedConfig, tokenizer: Tokenizer) -> int:
 
 
 def sequence_length(asked: int, config: PreTrainedConfig, tokenizer: Tokenizer) -> int:
-    positions = getattr(config, "max_position_embeddings", None) or -1
-    limit = min(tokenizer.model_max_length, positions if positions > 0 else asked)
+    limit = min(tokenizer.model_max_length, anatomy.position_limit(config) or asked)
     if asked > limit:
         log.warning(f"--max_seq_length is lowered from {asked} to {limit}, the most that this model takes.")
     return min(asked, limit)
@@ -94,86 +88,130 @@ def load_model(
     config: PreTrainedConfig,
     model_args: ModelArguments,
     args: TrainingArguments,
+    tokenizer: Tokenizer | None = None,
     **options: object,
 ) -> PreTrainedModel:
-    """Load the weights, in float32 unless `options` has a dtype. With no model name, make new ones."""
+    """Load the weights, in float32 unless `options` has a dtype. With no model name, make new ones.
+
+    The embedding grows to hold every token of `tokenizer`, by default the one that the flags name.
+    """
     transformers.set_seed(args.seed)  # a new head must be the same on every rank
     options = {"dtype": "float32", **options}
-    if args.ddp_find_unused_parameters is None and config.model_type in USE_ALL_WEIGHTS:
-        args.ddp_find_unused_parameters = False  # the search costs time, and warns on every rank
-    base = _adapter_base(model_args)
-    if model_args.model_name_or_path is None:
-        if model_args.use_peft:
-            raise UserError("--use_peft needs a pretrained model. Give --model_name_or_path.")
+    name, base = model_args.model_name_or_path, _adapter_base(model_args)
+    if name is not None:
+        model, new_weights = _load_pretrained(auto_class, config, base, model_args, options)
+    elif model_args.use_peft:
+        raise UserError("--use_peft needs a pretrained model. Give --model_name_or_path.")
+    else:
         dtype = None if options["dtype"] == "auto" else options["dtype"]
-        return auto_class.from_config(config, dtype=dtype, trust_remote_code=model_args.trust_remote_code)
+        model = auto_class.from_config(config, dtype=dtype, trust_remote_code=model_args.trust_remote_code)
+        new_weights = [key for key, _ in model.named_parameters()]
+    if args.do_train and _is_for_other_labels(config, model_args):
+        if base:
+            raise UserError(f"{name} is an adapter for other labels. Start from its base model, {base}.")
+        new_weights = sorted({*new_weights, *_renew_output_layer(model)})
+    new_tokens = _fit_vocabulary(model, tokenizer, model_args)
 
-    name = base or model_args.model_name_or_path
-    verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()  # its report takes a screen; ours takes a line
-    try:
-        options |= {"config": config, "ignore_mismatched_sizes": True, "output_loading_info": True}
-        model, report = _load(auto_class, name, model_args, **options)
-    finally:
-        transformers.logging.set_verbosity(verbosity)
-    resized = [key for key, *_ in report["mismatched_keys"]]
-    if resized and not base and not getattr(model_args, "ignore_mismatched_sizes", False):
-        hint = (
-            " Add --ignore_mismatched_sizes to start it anew."
-            if hasattr(model_args, "ignore_mismatched_sizes")
-            else ""
-        )
-        raise UserError(f"{name}: the saved {resized[0]} has another size than this run needs.{hint}")
-    new_weights = sorted([*report["missing_keys"], *resized])
-    if new_weights and not base:
-        line = (
-            f"{len(new_weights)} tensors are not in {name} and start at random: {first_few(new_weights, 4)}"
-        )
-        (log.info if args.do_train else log.warning)(line)
-    if base or model_args.use_peft:
-        return _with_adapter(model, model_args, args, new_weights, is_saved=bool(base))
+    if base:
+        model = lora.load_adapter(model, str(name), args.do_train, _hub_options(model_args, name))
+        new_weights = lora.not_covered(model, new_weights)
+    elif model_args.use_peft:
+        model = lora.add_adapter(model, model_args, new_weights, new_tokens)
+    if new_weights:
+        _report_random(new_weights, model_args, args, can_train=not base)
     return model
 
 
-def _with_adapter(
-    model: PreTrainedModel,
-    model_args: ModelArguments,
-    args: TrainingArguments,
-    new_weights: list[str],
-    is_saved: bool,
-) -> Any:
-    try:
-        import peft
-    except ImportError:
-        raise UserError("LoRA needs the peft package: pip install peft") from None
-    name = str(model_args.model_name_or_path)
-    if is_saved:
-        return peft.PeftModel.from_pretrained(
-            model, name, is_trainable=args.do_train, **_hub_options(model_args, name)
+def _load_pretrained(
+    auto_class: Any, config: PreTrainedConfig, base: str | None, model_args: ModelArguments, options: dict
+) -> tuple[PreTrainedModel, list[str]]:
+    """The model or, for an adapter, its `base`; and the names of the weights that start at random."""
+    name = base or model_args.model_name_or_path
+    if base:  # the adapter may have more tokens, and the rows of the others must still come from the base
+        own = _load(transformers.AutoConfig, base, model_args).get_text_config()
+        config.get_text_config().vocab_size = own.vocab_size
+    model, missing, resized = _load_quietly(auto_class, name, model_args, config=config, **options)
+    if resized and not base and not getattr(model_args, "ignore_mismatched_sizes", False):
+        hint = " Add --ignore_mismatched_sizes to start it anew."
+        raise UserError(
+            f"{name}: the saved {min(resized)} has another size than this run needs."
+            f"{hint if hasattr(model_args, 'ignore_mismatched_sizes') else ''}"
         )
-    if Path(name).is_dir():
-        model.name_or_path = str(Path(name).resolve())  # the adapter must find it from any folder
-    # The head, and any other layer that starts at random, is trained in full and saved with the adapter.
-    head = [
-        key
-        for key, part in model.named_children()
-        if part is not model.base_model and list(part.parameters())
-    ]
-    whole = {key.rpartition(".")[0] for key in new_weights if key.partition(".")[0] not in head}
-    whole |= set() if model.can_generate() else set(head)
-    targets = [
-        word for words in model_args.lora_target_modules or ["all-linear"] for word in words.split(",")
-    ]
-    config = peft.LoraConfig(
-        task_type=next((task for suffix, task in PEFT_TASKS.items() if suffix in type(model).__name__), None),
-        r=model_args.lora_r,
-        lora_alpha=model_args.lora_alpha,
-        lora_dropout=model_args.lora_dropout,
-        target_modules="all-linear" if targets == ["all-linear"] else targets,
-        modules_to_save=sorted(whole) or None,
-        fan_in_fan_out=any(isinstance(part, transformers.pytorch_utils.Conv1D) for part in model.modules()),
-    )
+    weights, head = [key for key, _ in model.named_parameters()], anatomy.head_names(model)
+    backbone = {key for key in weights if key.partition(".")[0] not in head}
+    new = missing | resized
+    if len(backbone & missing) > len(backbone) / 2 and model.base_model is not model:
+        # Some task classes keep the backbone under another name than checkpoints do. It loads on its own.
+        options = options | {"config": model.config, "dtype": model.dtype}
+        alone, *lacking = _load_quietly(transformers.AutoModel, name, model_args, **options)
+        if type(alone) is type(model.base_model):
+            setattr(model, model.base_model_prefix, alone)
+            new = (new - backbone) | {f"{model.base_model_prefix}.{key}" for keys in lacking for key in keys}
+    if len(backbone & new) > len(backbone) / 2:
+        raise UserError(
+            f"{name} lacks {len(backbone & new)} of the {len(backbone)} tensors of a {config.model_type} "
+            f"backbone, such as {min(backbone & new)}. Its weights go by other names, or belong to another "
+            "config."
+        )
+    return model, sorted(new.intersection(weights))
+
+
+def _load_quietly(
+    auto_class: Any, name: str | None, model_args: ModelArguments, **options: object
+) -> tuple[PreTrainedModel, set[str], set[str]]:
+    """Also returns the tensors that the checkpoint lacks, and those that it has in another size."""
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()  # its report takes a screen; ours takes a line
     try:
-        return peft.get_peft_model(model, config)
-    except ValueError as error:
-        raise UserError(f"--lora_target_modules: {error}") from None
+        options |= {"ignore_mismatched_sizes": True, "output_loading_info": True}
+        model, report = _load(auto_class, name, model_args, **options)
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+    return model, set(report["missing_keys"]), {key for key, *_ in report["mismatched_keys"]}
+
+
+def _is_for_other_labels(config: PreTrainedConfig, model_args: ModelArguments) -> bool:
+    """A head for as many other labels has the right size, so transformers would keep it."""
+    if not getattr(model_args, "ignore_mismatched_sizes", False):
+        return False
+    saved = load_config(model_args)
+    has_head = any(name.endswith("Classification") for name in saved.architectures or ())
+    return has_head and saved.id2label != config.id2label and max(saved.num_labels, config.num_labels) > 1
+
+
+def _renew_output_layer(model: PreTrainedModel) -> list[str]:
+    layer = anatomy.output_layer(model)
+    torch.nn.init.normal_(layer.weight, std=getattr(model.config, "initializer_range", 0.02))
+    if layer.bias is not None:
+        torch.nn.init.zeros_(layer.bias)
+    return [key for key, _ in layer.named_parameters(anatomy.name_of(layer, model))]
+
+
+def _fit_vocabulary(model: PreTrainedModel, tokenizer: Tokenizer | None, model_args: ModelArguments) -> range:
+    """Give each token a row. Returns the ids of the tokens that the model did not come with."""
+    rows = known = getattr(model.config.get_text_config(), "vocab_size", None)
+    if rows is None or not (tokenizer or model_args.tokenizer_name or model_args.model_name_or_path):
+        return range(0)
+    size = len(tokenizer or load_tokenizer(model_args))
+    if size > rows:
+        model.resize_token_embeddings(size)
+        log.info(f"The embedding grows from {rows:,} to {size:,} tokens.")
+    if model_args.use_peft and model_args.tokenizer_name:  # added tokens may have taken spare rows
+        with suppress(UserError):
+            known = min(rows, len(load_tokenizer(replace(model_args, tokenizer_name=None))))
+    return range(known or rows, size)
+
+
+def _report_random(
+    names: list[str], model_args: ModelArguments, args: TrainingArguments, can_train: bool
+) -> None:
+    source = model_args.model_name_or_path or "a checkpoint"
+    line = f"{len(names)} tensors are not in {source} and start at random: {first_few(names, 4)}"
+    if not can_train:
+        raise UserError(f"{line}. This adapter is for another task: start from its base model.")
+    if not args.do_train and (args.do_eval or args.do_predict) and not model_args.allow_random_head:
+        raise UserError(
+            f"{line}. Its scores would mean nothing. Give a fine-tuned model, add --do_train or, for a "
+            "baseline, add --allow_random_head."
+        )
+    (log.info if args.do_train else log.warning)(line)

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+from collections import Counter
 from pathlib import Path
 
 import yaml
@@ -49,14 +50,23 @@ def _parse(path: Path) -> object:
         raise UserError(TOO_LARGE)
     if path.suffix.lower() == ".json":
         try:
-            settings = json.loads(data)
+            settings = json.loads(data, object_pairs_hook=_without_repeats)
         except RecursionError:
             raise UserError(TOO_DEEP) from None
     else:
         _check_yaml(data)
         settings = yaml.safe_load(data)
+        if isinstance(top := yaml.compose(data, yaml.SafeLoader), yaml.MappingNode):
+            _without_repeats([(str(key.value), None) for key, _ in top.value])
     _written_size(settings, depth=0)
     return settings
+
+
+def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    for name, times in Counter(name for name, _ in pairs).items():
+        if times > 1:
+            raise UserError(f"it gives {name if is_harmless(name) else 'a setting'} {times} times.")
+    return dict(pairs)
 
 
 def _check_yaml(data: bytes) -> None:

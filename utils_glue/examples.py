@@ -22,8 +22,10 @@ from .flags import GlueDataArguments
 from .tasks import COLA_COLUMNS
 
 PLACE = "place in the file"  # for messages
+NUMBER = "number in the file"  # from 0, whatever was skipped
 FEATURES = datasets.Features(
     dict.fromkeys(("id", "text", "text_pair", "label", PLACE, user_columns.PACKED), datasets.Value("string"))
+    | {NUMBER: datasets.Value("int64")}
 )
 
 
@@ -65,7 +67,7 @@ def _read(
     bad_rows, total = BadRows(skip), 0.0
     pair = columns.texts[1] if len(columns.texts) == 2 else None
     ours = {"id": columns.id, "text": columns.texts[0], "text_pair": pair, "label": columns.label}
-    for number, row in enumerate(source.rows(known, bad_rows)):
+    for row in source.rows(known, bad_rows):
         with bad_rows:
             # Real pairs, as in QQP, have an empty half now and then. A test row always gets a prediction.
             texts = [
@@ -78,14 +80,19 @@ def _read(
             total += value or 0
             has_id = columns.id is not None and not is_blank(row.cells.get(columns.id))
             yield {
-                "id": as_name(row.text(str(columns.id))) if has_id else str(number),
+                "id": as_name(row.text(str(columns.id))) if has_id else str(row.number),
                 "text": texts[0].strip(),
                 "text_pair": texts[1].strip() if len(texts) == 2 else None,
                 "label": None if unlabelled else as_name(row.text(str(columns.label))),
                 PLACE: row.place,
+                NUMBER: row.number,
                 user_columns.PACKED: user_columns.pack(row, ours),
             }
     notes += bad_rows.summary()
+    if is_test and bad_rows.empty:
+        notes.append(
+            f"{source.name}: {bad_rows.empty:,} empty rows get no prediction. The others keep their index."
+        )
 
 
 def _find_sources(
@@ -119,7 +126,7 @@ def _original_files(data_args: GlueDataArguments) -> dict[str, Source]:
     found = {}
     for path in sorted(folder.glob("*.tsv")):
         headerless = data_args.task_name == "cola" and path.stem != "test"
-        layout = Layout(data_args.encoding, "\t", COLA_COLUMNS if headerless else None, quoted=False)
+        layout = Layout(data_args.encoding, "\t", COLA_COLUMNS if headerless else None, quotechar="")
         found[path.stem.replace("dev", "validation")] = sources.file_source(path, layout)
     if not found:
         raise UserError(f"--data_dir: there are no .tsv files in {folder}.")

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from datasets import Dataset
+
 from utils_common import UserError
 from utils_common.arguments import flag
 from utils_common.flags import ModelArguments, PredictArguments
@@ -28,6 +30,7 @@ class GlueDataArguments(PredictArguments):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self.rows_used: dict[str, Dataset] = {}  # with their places in the files; `choose_labels` fills it in
         if self.task_name is None and self.dataset_name in ("glue", "nyu-mll/glue"):
             self.task_name = self.dataset_config_name
         if self.task_name is not None:

@@ -15,7 +15,7 @@ from utils_common.data.sources import first_rows
 from utils_common.data.text_files import BadRow, BadRows
 from utils_common.flags import split_commas
 
-from .examples import PLACE, Examples
+from .examples import NUMBER, PLACE, Examples
 from .flags import GlueDataArguments, GlueModelArguments
 
 MISSING = {"na", "n/a", "nan", "null", "none", "-", "?"}
@@ -71,9 +71,19 @@ def choose_labels(
             f"{len(labels.names or '1')}. To train a new head, add --ignore_mismatched_sizes."
         )
     checked = {split: _check(table, split, labels, data_args) for split, table in examples.tables.items()}
-    return labels, {
-        split: first_rows(table, split, data_args).remove_columns(PLACE) for split, table in checked.items()
+    used = data_args.rows_used = {
+        split: first_rows(table, split, data_args) for split, table in checked.items()
     }
+    if labels.names and "train" in used:
+        left, before = (
+            {labels.value(label) for label in rows["train"].unique("label")} for rows in (used, checked)
+        )
+        if left != before:
+            log.warning(
+                f"The first {len(used['train']):,} training rows hold only {len(left)} of the {len(before)} "
+                "classes. If the file is sorted by label, shuffle it before you use --max_train_samples."
+            )
+    return labels, {split: table.remove_columns([PLACE, NUMBER]) for split, table in used.items()}
 
 
 def _main_table(examples: Examples) -> Dataset:

@@ -14,6 +14,7 @@ from transformers.trainer_utils import PredictionOutput
 from utils_common import Trainer
 from utils_common.data.cells import as_number
 
+from .examples import NUMBER
 from .flags import GlueDataArguments
 from .labels import Labels
 from .scores import decide
@@ -123,8 +124,9 @@ def write_predictions(
         return
     predicted, task, mismatched = decide(output.predictions, labels), data_args.task, bool(_suffix(split))
     shown = [labels.names[guess] if labels.names else f"{guess:.3f}" for guess in predicted]
+    numbers = data_args.rows_used[split][NUMBER][:]
     name = f"_{data_args.task_name}{'-mm' if mismatched else ''}" if task else ""
-    trainer.output.write_text(f"predict_results{name}.txt", _two_columns(shown))
+    trainer.output.write_text(f"predict_results{name}.txt", _two_columns(numbers, shown))
     if task is None:
         return
     if task.labels is None:
@@ -137,13 +139,13 @@ def write_predictions(
         }
         submitted = [glue[guess] for guess in predicted]
     kind = ("-mm" if mismatched else "-m") if data_args.task_name == "mnli" else ""
-    trainer.output.write_text(f"submission/{task.folder}{kind}.tsv", _two_columns(submitted))
+    trainer.output.write_text(f"submission/{task.folder}{kind}.tsv", _two_columns(numbers, submitted))
 
 
-def _two_columns(predictions: Iterable[str]) -> str:
+def _two_columns(numbers: Iterable[int], predictions: Iterable[str]) -> str:
     text = io.StringIO()
     csv.writer(text, delimiter="\t", lineterminator="\n").writerows(
-        [("index", "prediction"), *enumerate(map(_inert, predictions))]
+        [("index", "prediction"), *zip(numbers, map(_inert, predictions), strict=True)]
     )
     return text.getvalue()
 

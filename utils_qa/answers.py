@@ -3,6 +3,7 @@
 import ast
 import json
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -58,8 +59,25 @@ def _answer(row: Row, text: object, start: object) -> Answer:
     return Answer(text.strip(), None if number is None else int(number) + spaces)
 
 
-def locate(answer: Answer, context: str) -> int | None:
-    """The match nearest to the answer's offset. With no offset, the first that is not inside a word."""
+def exact_places(answer: Answer, context: str) -> tuple[int | None, int | None]:
+    """Where the answer is if its offset counts characters, and if it counts UTF-16 units, as browsers do."""
+    if answer.start is None or answer.start < 0:
+        return None, None
+    before = context[: answer.start].encode("utf-16-le")[: 2 * answer.start].decode("utf-16-le", "ignore")
+    plain, utf16 = (
+        start if context.startswith(answer.text, start) else None for start in (answer.start, len(before))
+    )
+    return plain, utf16
+
+
+def locate(answer: Answer, context: str, counts_utf16: Callable[[], bool]) -> int | None:
+    """The match at the answer's offset, or the nearest. With no offset, the first that is not inside a word.
+
+    Where the offset fits in either unit, `counts_utf16` says which the rest of the data uses.
+    """
+    plain, utf16 = exact_places(answer, context)
+    if utf16 is not None and utf16 != plain and (plain is None or counts_utf16()):
+        return utf16
     if answer.start is None:
         whole = re.search(rf"(?<!\w){re.escape(answer.text)}(?!\w)", context)
         if whole:

@@ -1,7 +1,10 @@
 """Each split as a table of questions, checked against their contexts."""
 
+import functools
+import itertools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import datasets
 
@@ -15,7 +18,7 @@ from utils_common.data.sources import Source
 from utils_common.data.text_files import BadRows
 from utils_common.flags import ModelArguments
 
-from .answers import ANSWER_COLUMNS, locate, read_answers
+from .answers import ANSWER_COLUMNS, exact_places, locate, read_answers
 from .flags import QaDataArguments
 
 COLUMNS = ("id", "title", "question", "context", "answer_start", *ANSWER_COLUMNS)
@@ -59,14 +62,15 @@ def _read(
 ) -> Iterator[dict[str, object]]:
     bad_rows, counts = BadRows(skip), Counter[str]()
     places: dict[str, str] = {}
-    for number, row in enumerate(_flat_rows(source, bad_rows)):
+    counts_utf16 = functools.cache(lambda: _counts_utf16(source))
+    for row in _flat_rows(source, bad_rows):
         with bad_rows:
             if not places and not {"question", "context"} <= row.cells.keys() and not skip:
                 raise UserError(
                     f"{row.place}: QA data needs a `question` and a `context`, and this has "
                     f"{', '.join(name[:40] for name in row.cells)}. If it has no header, give --column_names."
                 )
-            name = str(number) if is_blank(row.cells.get("id")) else as_name(row.text("id"))
+            name = str(row.number) if is_blank(row.cells.get("id")) else as_name(row.text("id"))
             row = Row(f"{row.place} (id {printable(name)})", row.cells)
             if name in places:
                 raise row.bad(f"this id is already taken, by {places[name]}")
@@ -75,16 +79,22 @@ def _read(
                 "question": row.text("question").strip(),
                 "context": row.text("context"),
             }
-            question |= _checked_answers(row, question["context"], split, negatives, counts)
+            question |= _checked_answers(row, question["context"], split, negatives, counts, counts_utf16)
             places[name] = row.place.removeprefix(f"{source.name}, ").rpartition(" (id")[0]
             yield question | {user_columns.PACKED: user_columns.pack(row, OURS)}
+    counts["empty rows get no prediction"] = bad_rows.empty if split == "test" else 0
     notes += [
         f"{source.name}: {count:,} {what}." for what, count in counts.items() if count
     ] + bad_rows.summary()
 
 
 def _checked_answers(
-    row: Row, context: str, split: str, negatives: bool, counts: Counter[str]
+    row: Row,
+    context: str,
+    split: str,
+    negatives: bool,
+    counts: Counter[str],
+    counts_utf16: Callable[[], bool],
 ) -> dict[str, object]:
     answers = read_answers(row)
     if split == "test" and (answers is None or not (answers or negatives)):
@@ -93,18 +103,34 @@ def _checked_answers(
         raise row.bad("there is no `answers` or `answer` (questions with no labels go in --test_file)")
     if not answers and not negatives:
         raise row.bad("this question has no answer, which needs --version_2_with_negative")
-    starts = [locate(answer, context) for answer in answers]
+    starts = [locate(answer, context, counts_utf16) for answer in answers]
     for answer, start in zip(answers, starts, strict=True):
         if start is None and split == "train":
             raise row.bad(f"the answer {answer.text[:80]!r} is not in the context")
         counts["answers are not in their context, and no span can match them exactly"] += start is None
-        counts["answer offsets were wrong, and moved to the nearest match"] += (
-            start is not None and answer.start not in (None, start)
-        )
+        if start is not None and answer.start not in (None, start):
+            in_utf16 = start in exact_places(answer, context)
+            cause = (
+                "count UTF-16 units, and were converted"
+                if in_utf16
+                else "were wrong, and moved to the nearest match"
+            )
+            counts[f"answer offsets {cause}"] += 1
     return {
         "answers": [answer.text for answer in answers],
         "answer_starts": [-1 if s is None else s for s in starts],
     }
+
+
+def _counts_utf16(source: Source) -> bool:
+    """Whether more of the offsets fit only as UTF-16 units than only as characters."""
+    lead, bad_rows = 0, BadRows(skip=True)
+    for row in _flat_rows(source, bad_rows):
+        with bad_rows:
+            for answer in read_answers(row) or ():
+                plain, utf16 = exact_places(answer, row.text("context"))
+                lead += (plain is None) - (utf16 is None)
+    return lead > 0
 
 
 def _flat_rows(source: Source, bad_rows: BadRows) -> Iterator[Row]:
@@ -118,13 +144,14 @@ def _flat_rows(source: Source, bad_rows: BadRows) -> Iterator[Row]:
                 with bad_rows:
                     yield as_row(f"{parent.place}, {noun} {number}", child)
 
+    numbers = itertools.count()
     for row in source.rows(COLUMNS, bad_rows):
         for paragraph in children(row, "paragraphs", "paragraph") if "paragraphs" in row.cells else [row]:
             if "qas" not in paragraph.cells:
-                yield paragraph
+                yield paragraph if paragraph is row else replace(paragraph, number=next(numbers))
                 continue
             # A question inherits its paragraph's context, and fields such as its article's title.
             above = (row.cells | paragraph.cells).items()
             shared = {name: value for name, value in above if name not in NOT_INHERITED}
             for question in children(paragraph, "qas", "question"):
-                yield Row(question.place, {"context": None} | shared | question.cells)
+                yield Row(question.place, {"context": None} | shared | question.cells, next(numbers))

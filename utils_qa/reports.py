@@ -5,6 +5,7 @@ from transformers.trainer_utils import PredictionOutput
 
 from utils_common.console import log
 
+from .lengths import count_long_answers
 from .scores import match
 from .trainer import QaTrainer
 from .windows import Windowing
@@ -20,6 +21,8 @@ def log_windows(split: str, questions: Dataset, windows: Dataset, windowing: Win
 
 def answer(trainer: QaTrainer, phase: str, questions: Dataset, windows: Dataset) -> None:
     """Answer the questions, and write the answers and their scores. `phase` is `eval` or `predict`."""
+    if windows is not trainer.eval_dataset:
+        count_long_answers("test", windows, trainer.data_args)
     output = trainer.predict(windows, metric_key_prefix=phase)
     write_predictions(trainer, phase, questions, output)
     trainer.save_metrics(phase, output.metrics or {})

@@ -8,9 +8,11 @@ from datasets import Dataset
 from torch import nn
 
 from utils_common import Inputs, Trainer, UserError
+from utils_common.data.rows import Rows
 from utils_common.storage import weights
 
 from .flags import QaDataArguments
+from .lengths import count_long_answers, without_misfits
 from .spans import Prediction, best_spans, choose_answer
 
 
@@ -35,6 +37,9 @@ class QaTrainer(Trainer):
             )
         if "cls_index" in inspect.signature(weights.core(self.model).forward).parameters:
             raise UserError("This model has a beam-search head, which run_qa.py does not decode.")
+        self.train_dataset: Rows = without_misfits(self.train_dataset, data_args)
+        count_long_answers("training", self.train_dataset, data_args)
+        count_long_answers("validation", self.eval_dataset, data_args)
 
     def compute_loss(
         self, model: nn.Module, inputs: Inputs, return_outputs: bool = False, **_: object

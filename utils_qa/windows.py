@@ -9,8 +9,12 @@ from transformers import BatchEncoding
 from transformers import PreTrainedTokenizerBase as Tokenizer
 
 from utils_common import UserError
+from utils_common.data.rows import NOTE
 
 NOT_A_WORD = -1  # the offset of a token that no answer may start or end on
+
+ANSWER_TOKENS = f"{NOTE}tokens in the shortest answer"  # in a question's first window, and otherwise 0
+MISFIT = f"{NOTE}id, if no window holds the answer"
 
 # Only a question's first window carries these, so that a long context is stored once.
 QUESTION_COLUMNS = {
@@ -65,7 +69,7 @@ def make_windows(
             for name, value in window.items():
                 columns[name].append(value)
     per_token = ("input_ids", "token_type_ids", "attention_mask", "char_starts", "char_ends")
-    types = QUESTION_COLUMNS | dict.fromkeys(per_token, pa.list_(pa.int32()))
+    types = QUESTION_COLUMNS | {MISFIT: pa.string()} | dict.fromkeys(per_token, pa.list_(pa.int32()))
     return pa.table({name: pa.array(values, types.get(name)) for name, values in columns.items()})
 
 
@@ -82,8 +86,10 @@ def _windows(
         raise UserError('tokenize encoded a longer text than batch["context"]. Make the change there.')
     spans = [_trim(question["context"], *span) if side == 1 else None for side, span in offsets]
     is_labelled = "answers" in question
-    gold = _gold_tokens(spans, question) if is_labelled else None
-    for index, kept in enumerate(_window_positions(sides, windowing)):
+    golds = list(_gold_tokens(spans, question)) if is_labelled else []
+    gold, windows = next(iter(golds), None), _window_positions(sides, windowing)
+    holds_gold = [gold is not None and gold[0] in kept and gold[1] in kept for kept in windows]
+    for index, (kept, inside) in enumerate(zip(windows, holds_gold, strict=True)):
         window = {
             name: [value[position] for position in kept] if isinstance(value, list) else value
             for name, value in pair.items()
@@ -91,10 +97,14 @@ def _windows(
         null = window["input_ids"].index(cls_id) if cls_id in window["input_ids"] else 0
         window["question_cut"] = index == 0 and sides.count(0) > windowing.max_question
         if is_labelled:
-            inside = gold is not None and gold[0] in kept and gold[1] in kept
             start, end = map(kept.index, gold) if gold and inside else (null, null)
             window |= {"start_positions": start, "end_positions": end}
-        if not for_training:
+            window[ANSWER_TOKENS] = (
+                0 if index else min((last - first + 1 for first, last in golds), default=0)
+            )
+        if for_training:
+            window[MISFIT] = question["id"] if question["answers"] and not any(holds_gold) else None
+        else:
             starts, ends = zip(
                 *(spans[position] or (NOT_A_WORD, NOT_A_WORD) for position in kept), strict=True
             )
@@ -111,8 +121,8 @@ def _trim(context: str, start: int, end: int) -> tuple[int, int] | None:
     return (start, start + len(word)) if word else None
 
 
-def _gold_tokens(spans: list[tuple[int, int] | None], question: dict) -> tuple[int, int] | None:
-    """The first and last token of the first answer that is in the context."""
+def _gold_tokens(spans: list[tuple[int, int] | None], question: dict) -> Iterator[tuple[int, int]]:
+    """The first and last token of each answer that is in the context."""
     for text, start in zip(question["answers"], question["answer_starts"], strict=True):
         if start >= 0 and question["context"][start : start + len(text)].lower() != text.lower():
             raise UserError(
@@ -123,8 +133,7 @@ def _gold_tokens(spans: list[tuple[int, int] | None], question: dict) -> tuple[i
             n for n, span in enumerate(spans) if span and start < span[1] and span[0] < start + len(text)
         ]
         if start >= 0 and inside:
-            return inside[0], inside[-1]
-    return None
+            yield inside[0], inside[-1]
 
 
 def _window_positions(sides: list[int | None], windowing: Windowing) -> list[list[int]]:

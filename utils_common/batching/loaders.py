@@ -3,7 +3,7 @@
 import math
 import os
 import signal
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, count, islice, pairwise
 from typing import NamedTuple
@@ -13,7 +13,7 @@ import torch
 from transformers import set_seed
 
 from ..arguments import TrainingArguments
-from ..collate import Inputs, widen
+from ..collate import Inputs, trim, widen
 from ..data import rows
 from ..data.rows import Rows
 from ..distributed import ranks
@@ -66,6 +66,7 @@ class _Maker(torch.utils.data.Dataset):
     dataset: Rows
     collate: Callable[[list], Mapping]
     buckets: Buckets | None
+    trims: bool
 
     def __getitem__(self, orders: list[Order]) -> list[Batch]:
         return [Batch(self._inputs(order), order.numbers, order.is_filler, order.digest) for order in orders]
@@ -73,6 +74,8 @@ class _Maker(torch.utils.data.Dataset):
     def _inputs(self, order: Order) -> Inputs:
         reseed(*order.seed)  # for random augmentation or masking
         inputs = dict(self.collate(order.rows or rows.fetch(self.dataset, order.numbers)))
+        if self.trims:
+            inputs = trim(inputs)
         if self.buckets and "attention_mask" in inputs and getattr(inputs.get("input_ids"), "ndim", 0) == 2:
             width = inputs["input_ids"].shape[1]
             wider = min(batches.bucket(width), self.buckets.limit)
@@ -97,13 +100,17 @@ class Loader:
         collate: Callable[[list], Mapping],
         args: TrainingArguments,
         buckets: Buckets | None,
+        can_share: Callable[[list], bool] | None = None,
     ) -> None:
-        self.dataset, self.args = dataset, args
+        """`can_share` says whether rows may be in one batch, for a model that does not take just any."""
+        self.dataset, self.args, self.can_share = dataset, args, can_share
         self.size = rows.size(dataset)
         self.lengths = None if rows.is_stream(dataset) else rows.lengths(dataset)
         if buckets and self.lengths is not None and self.lengths.any():
             buckets = Buckets(buckets.pad_token_id, min(buckets.limit, int(self.lengths.max())))
-        self.maker = _Maker(None if self.lengths is None else dataset, collate, buckets)
+        self.maker = _Maker(
+            None if self.lengths is None else dataset, collate, buckets, trims=can_share is not None
+        )
         self.seed = args.seed if args.data_seed is None else args.data_seed
 
     def _load(self, plan: Iterator[list[Order]]) -> Iterator[list[Batch]]:
@@ -119,6 +126,18 @@ class Loader:
             pin_memory=self.args.dataloader_pin_memory and self.args.device.type == "cuda",
             worker_init_fn=_leave_process_group,
         )
+
+    def _kept_apart(self, passes: Iterable[list[int]], places: Sequence, hand: int) -> Iterator[list[int]]:
+        """Break up each pass whose rows cannot share a batch. `places` has row numbers, or rows."""
+        for positions in passes:
+            if self.can_share is not None and len(positions) > hand:
+                taken = [places[position] for position in positions]
+                if not self.can_share(
+                    taken if self.lengths is None else rows.fetch(self.dataset, map(int, taken))
+                ):
+                    yield from batches.chunks(positions, hand)
+                    continue
+            yield positions
 
     def _read_stream(self, chunk_size: int, epoch: int = 0) -> Iterator[list]:
         reseed(self.seed, epoch)
@@ -198,6 +217,16 @@ class TrainLoader(Loader):
         digest = rows.digest(step) if self.lengths is None and world_size > 1 else ""
         orders = []
         passes = batches.split_step(lengths, world_size, self.args.per_device_train_batch_size, self.costs)
+        if self.can_share is not None:
+            if self.costs is None:
+                raise UserError(
+                    "This model does not take just any rows in one batch, as padding would change its "
+                    "output or make it fail. If no row's loss depends on another row, set "
+                    "loss_is_plain_mean = True on your Trainer. To keep whole batches anyway, set it to "
+                    "False."
+                )
+            reseed(*seed)  # a data set may draw its rows, and all ranks must make the same plan
+            passes = list(self._kept_apart(passes, step, hand=world_size))
         for positions in passes:
             mine = positions[rank::world_size] or positions[-1:]
             is_filler, taken = rank >= len(positions), [step[position] for position in mine]
@@ -220,7 +249,7 @@ class EvalLoader(Loader):
     def __len__(self) -> int:
         if self.lengths is None:
             raise TypeError("a stream's batches are not known in advance")
-        return math.ceil(len(list(self._plan(self.lengths))) / ranks.world_size())
+        return math.ceil(len(list(self._plan(self.lengths, range(len(self.lengths))))) / ranks.world_size())
 
     def __iter__(self) -> Iterator[Inputs]:
         return (batch.inputs for batch in self.batches() if not batch.is_filler)
@@ -231,21 +260,21 @@ class EvalLoader(Loader):
             batch for (batch,) in self._load([order._replace(is_filler=filler)] for order, filler in dealt)
         )
 
-    def _plan(self, lengths: Lengths) -> Iterator[list[int]]:
+    def _plan(self, lengths: Lengths, places: Sequence) -> Iterator[list[int]]:
         size, grow = self.args.per_device_eval_batch_size, self.args.eval_batches_grow
-        return batches.evaluation_batches(lengths, size, self.costs, grow)
+        return self._kept_apart(batches.evaluation_batches(lengths, size, self.costs, grow), places, hand=1)
 
     def _orders(self) -> Iterator[Order]:
         if self.lengths is not None:
             self._note_read(len(self.lengths), rows.digest(self.lengths))
-            for numbers in self._plan(self.lengths):
+            for numbers in self._plan(self.lengths, range(len(self.lengths))):
                 yield Order(numbers, None, False, (self.seed, numbers[0]))
             return
         self.rows_read, self.digest = 0, ""
         for chunk in self._read_stream(self.args.per_device_eval_batch_size * STREAM_SORT_BATCHES):
             first = self.rows_read
             self._note_read(first + len(chunk), rows.digest([self.digest, chunk]))
-            for places in self._plan([rows.length(row) for row in chunk]):
+            for places in self._plan([rows.length(row) for row in chunk], chunk):
                 numbers = [first + place for place in places]
                 yield Order(numbers, [chunk[place] for place in places], False, (self.seed, numbers[0]))
         self._note_read(self.rows_read, self.digest)

@@ -42,6 +42,7 @@ def as_name(value: object) -> str:
 class Row:
     place: str  # such as "train.csv, line 5"
     cells: dict[str, Any]
+    number: int = 0  # its place among the rows, from 0, with the bad and the empty ones
 
     def bad(self, cause: str) -> BadRow:
         return BadRow(f"{self.place}: {cause}.")

@@ -1,9 +1,10 @@
 """CSV and TSV, as spreadsheets, pandas and people write them."""
 
 import csv
+import functools
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -16,6 +17,8 @@ from .text_files import MAX_ROW_CHARACTERS, BadRow, BadRows, kind_of, read_whole
 HEADER_SEARCH_LINES = 20
 WELL_QUOTED = re.compile(r'"(?:[^"]++|"")*+"|[^"]*+')
 
+Records = Iterator[tuple[int, list[str] | BadRow]]  # each with the line that it starts on
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -24,7 +27,7 @@ class Layout:
     encoding: str = "utf-8"
     delimiter: str | None = None
     column_names: tuple[str, ...] | None = None
-    quoted: bool | None = None
+    quotechar: str | None = None  # "" where quotes are just text
 
 
 def read_csv(path: Path, layout: Layout, known: Collection[str], bad_rows: BadRows) -> Iterator[Row]:
@@ -34,12 +37,13 @@ def read_csv(path: Path, layout: Layout, known: Collection[str], bad_rows: BadRo
     delimiters = [layout.delimiter] if layout.delimiter else list(dict.fromkeys(usual + ",;\t|"))
     if not any(line.strip() for line in top):
         return
+    split = functools.partial(_split, quotechar='"' if layout.quotechar is None else layout.quotechar)
     if layout.column_names:
         names, start, spaced = [column_key(name) for name in layout.column_names], 0, False
-        delimiter = max(delimiters, key=lambda d: sum(len(_split(line, d)) == len(names) for line in top))
+        delimiter = max(delimiters, key=lambda d: sum(len(split(line, d)) == len(names) for line in top))
     else:
-        header, delimiter = _find_header(top, delimiters, known)
-        names = [column_key(name) for name in _split(top[header], delimiter)]
+        header, delimiter = _find_header(top, delimiters, known, split)
+        names = [column_key(name) for name in split(top[header], delimiter)]
         start, spaced = header + 1, f"{delimiter} " in top[header]  # as typed by hand: `text, label`
         if any(line.strip(f"{delimiter} \n") for line in top[:header]):
             log.info(f"{path}: the header is line {header + 1}; what is above it is taken for a title.")
@@ -51,45 +55,64 @@ def read_csv(path: Path, layout: Layout, known: Collection[str], bad_rows: BadRo
             "give --column_names."
         )
 
-    def records(quoted: bool, bad_rows: BadRows) -> Iterator[tuple[int, list[str]]]:
-        return _records(path, layout.encoding, start, bad_rows, delimiter, quoted, spaced)
+    def records(quotechar: str) -> Records:
+        return _records(path, layout.encoding, start, delimiter, quotechar, spaced)
 
-    quoted = layout.quoted
-    if quoted is None:
-        quoted = delimiter != "\t" or _uses_quoting(
-            records(False, BadRows()), records(True, BadRows()), len(names)
+    quotechar = layout.quotechar
+    if quotechar is None:
+        quotechar = '"' if delimiter != "\t" or _uses_quoting(path, records, len(names)) else ""
+    empty = 0
+    for number, (line, cells) in enumerate(records(quotechar)):
+        if isinstance(cells, list) and _is_empty(cells) and not (len(names) == 1 and cells == [""]):
+            empty += 1
+            continue
+        bad_rows.empty, empty = bad_rows.empty + empty, 0  # those at the file's end are no rows
+        with bad_rows:
+            if isinstance(cells, BadRow):
+                raise cells
+            yield _row(f"{path}, line {line}", number, names, cells, delimiter)
+
+
+def _is_empty(cells: list[str]) -> bool:
+    return not any(cell.strip() for cell in cells)
+
+
+def _row(place: str, number: int, names: list[str], cells: list[str], delimiter: str) -> Row:
+    if len(cells) < len(names) or not _is_empty(cells[len(names) :]):
+        hint = f" Text that holds {delimiter!r} needs double quotes around it, or another --quotechar."
+        raise BadRow(
+            f"{place}: {len(cells)} cells where there are {len(names)} columns."
+            f"{hint if len(cells) > len(names) else ''}"
         )
-    for number, cells in records(quoted, bad_rows):
-        place = f"{path}, line {number}"
-        if len(cells) < len(names) or any(cell.strip() for cell in cells[len(names) :]):
-            hint = (
-                f" Text that holds {delimiter!r} needs double quotes around it."
-                if len(cells) > len(names)
-                else ""
-            )
-            bad_rows.report(
-                BadRow(f"{place}: {len(cells)} cells where there are {len(names)} columns.{hint}")
-            )
-        elif len(names) > 1 and all(column_key(a[:200]) == b for a, b in zip(cells, names, strict=False)):
-            bad_rows.report(BadRow(f"{place}: this repeats the header."))
-        else:
-            # An index column, as pandas writes it, has no name.
-            yield Row(
-                place,
-                {n: c for n, c in zip(names, cells, strict=False) if n and not n.startswith("unnamed:")},
-            )
+    if len(names) > 1 and all(column_key(a[:200]) == b for a, b in zip(cells, names, strict=False)):
+        raise BadRow(f"{place}: this repeats the header.")
+    # An index column, as pandas writes it, has no name.
+    named = {n: c for n, c in zip(names, cells, strict=False) if n and not n.startswith("unnamed:")}
+    return Row(place, named, number)
 
 
-def _split(line: str, delimiter: str) -> list[str]:
-    return next(csv.reader([line.rstrip("\n")], delimiter=delimiter, skipinitialspace=delimiter != " "), [])
+def _quoting(quotechar: str) -> dict:
+    return {"quotechar": quotechar} if quotechar else {"quoting": csv.QUOTE_NONE}
 
 
-def _find_header(lines: list[str], delimiters: list[str], known: Collection[str]) -> tuple[int, str]:
+def _split(line: str, delimiter: str, quotechar: str) -> list[str]:
+    options = {"delimiter": delimiter, "skipinitialspace": delimiter != " ", **_quoting(quotechar)}
+    return next(csv.reader([line.rstrip("\n")], **options), [])
+
+
+def _find_header(
+    lines: list[str], delimiters: list[str], known: Collection[str], split: Callable[[str, str], list[str]]
+) -> tuple[int, str]:
     """The header's index among the lines, and its delimiter."""
 
     def rating(line: str, delimiter: str) -> tuple[int, int]:
-        cells = [column_key(cell) for cell in _split(line, delimiter) if cell.strip()]
+        cells = [column_key(cell) for cell in split(line, delimiter) if cell.strip()]
         return len(set(cells) & set(known)), len(cells)
+
+    def width(line: str, delimiter: str) -> int:
+        return max(
+            (number for number, cell in enumerate(split(line, delimiter), 1) if cell.strip()), default=0
+        )
 
     best = [max(delimiters, key=lambda delimiter: rating(line, delimiter)) for line in lines]
     ratings = [rating(line, delimiter) for line, delimiter in zip(lines, best, strict=True)]
@@ -97,48 +120,57 @@ def _find_header(lines: list[str], delimiters: list[str], known: Collection[str]
     candidates = [number for number, (names, _) in enumerate(ratings) if names >= 2]
     candidates += [number for number, (names, cells) in enumerate(ratings) if names or cells >= 2]
     candidates += [number for number, (_, cells) in enumerate(ratings) if cells] + [0]
-    header = next((number for number in range(candidates[0]) if ratings[number][0]), candidates[0])
-    return header, best[header]
+    likely = next((number for number in range(candidates[0]) if ratings[number][0]), candidates[0])
+    # But a line as wide as the table is no title, whatever the cells below it happen to say.
+    widths = [width(line, best[likely]) for line in lines]
+    return next(number for number, cells in enumerate(widths) if cells >= widths[likely]), best[likely]
 
 
-def _records(
-    path: Path, encoding: str, start: int, bad_rows: BadRows, delimiter: str, quoted: bool, spaced: bool
-) -> Iterator[tuple[int, list[str]]]:
-    """Each record that is not empty, with the line that it starts on."""
+def _records(path: Path, encoding: str, start: int, delimiter: str, quotechar: str, spaced: bool) -> Records:
+    lines = islice(read_whole_lines(path, encoding), start, None)
     reader = csv.reader(
-        islice(read_whole_lines(path, encoding), start, None),
-        delimiter=delimiter,
-        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
-        skipinitialspace=spaced,
-        strict=True,
+        lines, delimiter=delimiter, skipinitialspace=spaced, strict=True, **_quoting(quotechar)
     )
     while True:
-        number = start + reader.line_num + 1
+        line = start + reader.line_num + 1
         try:
-            cells = next(reader)
+            yield line, next(reader)
         except StopIteration:
             return
         except csv.Error as error:
-            fault = f'{path}, line {number}: a double quote is not closed, or not doubled as "" ({error}).'
-            if start + reader.line_num > number:  # it has swallowed other rows, so skipping would hide them
+            fault = (
+                f"{path}, line {line}: a quote is not closed, or not doubled as {quotechar * 2} ({error}). "
+                "If quotes are just text here, give --quotechar none."
+            )
+            if start + reader.line_num > line:  # it has swallowed other rows, so skipping would hide them
                 raise UserError(fault) from None
-            bad_rows.report(BadRow(fault))
-            continue
-        if any(cell.strip() for cell in cells):
-            yield number, cells
+            yield line, BadRow(fault)
 
 
-def _uses_quoting(
-    literal: Iterator[tuple[int, list[str]]], quoted: Iterator[tuple[int, list[str]]], width: int
-) -> bool:
+def _uses_quoting(path: Path, records: Callable[[str], Records], width: int) -> bool:
     """Spreadsheets quote the cells of a TSV file. GLUE, and most scripts, write quotes as they come."""
-    even, well_quoted = True, True
-    for _, cells in literal:
+
+    def rows(quotechar: str) -> Iterator[tuple[int, list[str]]]:
+        for line, cells in records(quotechar):
+            if isinstance(cells, BadRow):
+                raise cells
+            if not _is_empty(cells):
+                yield line, cells
+
+    even, stray = True, None
+    for line, cells in rows(""):
         even &= len(cells) == width
-        well_quoted &= all(WELL_QUOTED.fullmatch(cell) for cell in cells if '"' in cell)
-    if even or well_quoted:
-        return well_quoted
-    try:  # uneven lines may be cells with line breaks in them
-        return all(len(cells) == width for _, cells in quoted)
+        if stray is None and not all(WELL_QUOTED.fullmatch(cell) for cell in cells if '"' in cell):
+            stray = line
+    if stray is None:
+        return True
+    try:  # what looks stray may open a cell with a line break in it
+        quoted_fits = all(len(cells) == width for _, cells in rows('"'))
     except UserError:
         return False
+    if even and quoted_fits and sum(1 for _ in rows('"')) != sum(1 for _ in rows("")):
+        raise UserError(
+            f"{path}, line {stray}: quotes may join these lines into one row, or be just text. Say which, "
+            "with --quotechar '\"' or --quotechar none."
+        )
+    return quoted_fits and not even

@@ -15,19 +15,21 @@ MAX_WHOLE_CHARACTERS = 500_000_000  # once parsed, that takes several GB on ever
 
 def read_json(path: Path, encoding: str, bad_rows: BadRows) -> Iterator[Row]:
     if _has_a_row_a_line(path, encoding):
-        for number, line in enumerate(read_whole_lines(path, encoding), start=1):
+        lines = (
+            (at, line) for at, line in enumerate(read_whole_lines(path, encoding), start=1) if line.strip()
+        )
+        for number, (at, line) in enumerate(lines):
             with bad_rows:
-                if line.strip():
-                    yield as_row(f"{path}, line {number}", _parse(line, path, number))
+                yield as_row(f"{path}, line {at}", _parse(line, path, at), number)
         return
     text = _read_whole(path, encoding)
     try:
         records = _records(_parse(text, path, 1)) if text.strip() else []
     except BadRow as error:  # the whole file is one value, so there is nothing to skip to
         raise UserError(str(error)) from None
-    for number, record in enumerate(records, start=1):
+    for number, record in enumerate(records):
         with bad_rows:
-            yield as_row(f"{path}, record {number}", record)
+            yield as_row(f"{path}, record {number + 1}", record, number)
 
 
 def _read_whole(path: Path, encoding: str) -> str:
@@ -43,13 +45,13 @@ def _read_whole(path: Path, encoding: str) -> str:
         return file.read().removeprefix("\ufeff")
 
 
-def as_row(place: str, record: object) -> Row:
+def as_row(place: str, record: object, number: int = 0) -> Row:
     if not isinstance(record, dict):
         raise BadRow(f"{place}: a row must be a JSON object with named fields.")
     cells = {column_key(name): value for name, value in record.items()}
     if len(cells) < len(record):
         raise BadRow(f"{place}: two of its fields differ only in case or spacing ({', '.join(record)}).")
-    return Row(place, cells)
+    return Row(place, cells, number)
 
 
 def _has_a_row_a_line(path: Path, encoding: str) -> bool:

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from itertools import islice
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -15,6 +15,7 @@ import torch
 import xxhash
 
 DIGEST_ROWS = 2000
+NOTE = "note: "  # starts the name of a column that only tells of a row, and does not change it
 
 Rows: TypeAlias = Any  # a data set: whatever can be indexed or iterated
 
@@ -31,7 +32,7 @@ def size(dataset: Rows) -> int | None:
         return None
 
 
-def fetch(dataset: Rows, numbers: Sequence[int]) -> list:
+def fetch(dataset: Rows, numbers: Iterable[int]) -> list:
     if hasattr(dataset, "__getitems__"):
         return dataset.__getitems__(list(numbers))
     return [dataset[number] for number in numbers]
@@ -58,6 +59,17 @@ def lengths(dataset: Rows) -> np.ndarray:
     if isinstance(dataset, list | tuple):
         return np.array([length(row) for row in dataset], dtype=int)
     return np.zeros(len(dataset), dtype=int)
+
+
+def some_row_ends_in(dataset: Rows, token: int) -> bool:
+    """A data set that computes its rows, or streams them, is not read."""
+    if isinstance(dataset, dict):
+        return any(some_row_ends_in(part, token) for part in dataset.values())
+    if isinstance(dataset, datasets.Dataset) and "input_ids" in dataset.column_names:
+        return any(ids[-1] == token for ids in dataset["input_ids"] if len(ids))
+    return isinstance(dataset, list | tuple) and any(
+        row["input_ids"][-1] == token for row in dataset if length(row)
+    )
 
 
 def digest(value: object) -> str:
@@ -111,9 +123,10 @@ def fingerprint(dataset: Rows, computed_rows: int = 16) -> str:
         return digest(size(dataset))
     if isinstance(dataset, dict):
         return digest({name: fingerprint(part) for name, part in dataset.items()})
-    count = (
-        DIGEST_ROWS if isinstance(dataset, datasets.Dataset | list) else computed_rows
-    )  # they may load files
+    if isinstance(dataset, datasets.Dataset):
+        dataset = dataset.remove_columns([name for name in dataset.column_names if name.startswith(NOTE)])
+    is_stored = isinstance(dataset, datasets.Dataset | list)  # another kind may load a file for each row
+    count = DIGEST_ROWS if is_stored else computed_rows
     numbers = np.linspace(0, len(dataset) - 1, min(count, len(dataset)), dtype=int).tolist()
     return digest(
         [len(dataset), *(digest(fetch(dataset, numbers[i : i + 64])) for i in range(0, len(numbers), 64))]

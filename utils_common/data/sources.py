@@ -72,8 +72,13 @@ class Source:
         """`known` holds the column names that the task expects. They help to find a table's header."""
         if self.dataset is not None:
             yield from _numbered(self.name, self.dataset)
+        following = 0
         for path in self.paths:
-            yield from self._while_unchanged(path, self._read(path, known, bad_rows))
+            before = following  # the rows of a split are numbered through all its files
+            for row in self._while_unchanged(path, self._read(path, known, bad_rows)):
+                row.number += before
+                following = row.number + 1
+                yield row
 
     def documents(self) -> Iterator[Iterator[str]]:
         """For text files: each file's lines. A very long line comes in parts."""
@@ -118,7 +123,7 @@ def _stamp(path: Path) -> object:
 
 
 def _numbered(name: str, records: Iterable[object]) -> Iterator[Row]:
-    return (as_row(f"{name}, row {number}", record) for number, record in enumerate(records, start=1))
+    return (as_row(f"{name}, row {number + 1}", record, number) for number, record in enumerate(records))
 
 
 def _read_parquet(path: Path) -> Iterator[Row]:
@@ -134,8 +139,11 @@ def layout_of(data_args: DataArguments) -> Layout:
     delimiter = {"\\t": "\t", "tab": "\t"}.get(data_args.delimiter or "", data_args.delimiter)
     if delimiter is not None and len(delimiter) != 1:
         raise UserError("--delimiter takes one character, or `tab`.")
+    quotechar = "" if data_args.quotechar in ("none", "None") else data_args.quotechar
+    if quotechar and (len(quotechar) != 1 or quotechar.isspace() or quotechar in (delimiter or ",;|")):
+        raise UserError("--quotechar takes one character that is no delimiter, or `none`.")
     names = split_commas(data_args.column_names)
-    return Layout(data_args.encoding, delimiter, tuple(names) if names else None)
+    return Layout(data_args.encoding, delimiter, tuple(names) if names else None, quotechar)
 
 
 def file_source(name: str | Path, layout: Layout) -> Source:

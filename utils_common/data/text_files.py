@@ -24,6 +24,7 @@ class BadRows:
     skip: bool = False
     count: int = 0
     first: str = ""
+    empty: int = 0  # rows with nothing in them, which are passed over
 
     def report(self, error: BadRow) -> None:
         if not self.skip:

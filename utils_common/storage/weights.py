@@ -77,6 +77,16 @@ def checksums(model: Module) -> dict[str, str]:
     return sums
 
 
+@torch.no_grad()
+def share_buffers(model: Module) -> None:
+    """Each rank has batch-norm statistics of its own. Give all of them rank 0's, which are the ones saved."""
+    buffers = {id(buffer) for buffer in model.buffers()}
+    saved = [tensor for tensor in _live_tensors(model).values() if id(tensor) in buffers]
+    if saved and ranks.world_size() > 1:
+        for buffer, first in zip(saved, ranks.broadcast([buffer.cpu() for buffer in saved], 0), strict=True):
+            buffer.copy_(first)
+
+
 def gather_weights(model: Module) -> Tensors:
     """All ranks must call this. Tied weights stay tied."""
     tensors = _live_tensors(model)

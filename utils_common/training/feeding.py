@@ -8,19 +8,26 @@ from typing import TYPE_CHECKING
 import datasets
 from transformers.trainer_utils import RemoveColumnsCollator
 
+from .. import anatomy
 from ..batching import batches
 from ..batching.loaders import Buckets, EvalLoader, TrainLoader
 from ..data.rows import Rows
 from ..errors import UserError
 from ..storage import weights
+from .probes import Traits
 
 if TYPE_CHECKING:
     from .trainer import Trainer
 
 
 def train_loader(trainer: "Trainer", dataset: Rows) -> TrainLoader:
-    loader = TrainLoader(*_without_unused_columns(trainer, dataset), trainer.args, _buckets(trainer))
-    if _may_split_steps(trainer):
+    loader = TrainLoader(
+        *_without_unused_columns(trainer, dataset), trainer.args, _buckets(trainer), _sharing(trainer)
+    )
+    may_split = _may_split_steps(trainer)
+    if may_split is False:
+        loader.can_share = None
+    elif may_split:
         # FSDP would gather the weights again for each pass, and a static graph wants equal steps.
         whole = trainer.is_fsdp_enabled or trainer.args.ddp_static_graph
         loader.costs = batches.WHOLE_BATCHES if whole else _costs(trainer)
@@ -28,7 +35,9 @@ def train_loader(trainer: "Trainer", dataset: Rows) -> TrainLoader:
 
 
 def eval_loader(trainer: "Trainer", dataset: Rows) -> EvalLoader:
-    loader = EvalLoader(*_without_unused_columns(trainer, dataset), trainer.args, _buckets(trainer))
+    loader = EvalLoader(
+        *_without_unused_columns(trainer, dataset), trainer.args, _buckets(trainer), _sharing(trainer)
+    )
     loader.in_lockstep, loader.all_columns, loader.costs = trainer.is_fsdp_enabled, dataset, _costs(trainer)
     return loader
 
@@ -57,21 +66,28 @@ def _without_unused_columns(trainer: "Trainer", dataset: Rows) -> tuple[Rows, Ca
     ), trainer.data_collator
 
 
-def _may_split_steps(trainer: "Trainer") -> bool:
+def _may_split_steps(trainer: "Trainer") -> bool | None:
+    """None where nobody has said."""
     model, inner = weights.unwrap(trainer.model), weights.core(trainer.model)
-    if getattr(getattr(inner, "config", None), "output_router_logits", False):
-        return False  # the router's loss is over the whole batch
+    if trainer.has_router_loss and trainer.predicts_next_token:
+        return False  # that loss is over the whole batch
     # A claim covers the loss of the class that makes it, and not one that is put in later.
     for holder in trainer.customisers:
         if vars(holder).get("loss_is_plain_mean") is not None:
             return vars(holder)["loss_is_plain_mean"]
         if any(vars(holder).get(name) for name in ("compute_loss_func", "compute_loss", "training_step")):
-            return False
-    return (
+            return None
+    is_known = (
         (model is inner or weights.is_peft(model))
         and type(inner).__module__.startswith("transformers.")
         and (trainer.predicts_next_token or type(inner).__name__.endswith("Classification"))
     )
+    return is_known or None
+
+
+def _sharing(trainer: "Trainer") -> Callable[[list], bool] | None:
+    traits = trainer.preparation.traits
+    return None if traits == Traits() else traits.can_share
 
 
 def _costs(trainer: "Trainer") -> batches.PassCosts:
@@ -83,7 +99,12 @@ def _costs(trainer: "Trainer") -> batches.PassCosts:
 def _buckets(trainer: "Trainer") -> Buckets | None:
     config = getattr(weights.core(trainer.model), "config", None)
     pads_right = getattr(trainer.processing_class, "padding_side", "right") == "right"
-    if not trainer.is_compiled or not pads_right or config is None:
+    if (
+        not trainer.is_compiled
+        or not pads_right
+        or config is None
+        or not trainer.preparation.traits.takes_padding
+    ):
         return None
-    limit = getattr(config, "max_position_embeddings", None) or sys.maxsize
+    limit = anatomy.position_limit(config) or sys.maxsize
     return Buckets(getattr(config, "pad_token_id", None) or 0, limit)

@@ -1,9 +1,27 @@
-"""Keeping the stock Trainer's two ways to replace a loss honest."""
+"""Keeping the stock Trainer's other losses honest: label smoothing and `compute_loss_func`."""
 
 import functools
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from ..errors import UserError
+from ..storage import weights
+
+if TYPE_CHECKING:
+    from .trainer import Trainer
+
+
+def adapt(trainer: "Trainer") -> None:
+    if trainer.compute_loss_func is not None:
+        trainer.compute_loss_func = WatchedLossFunc(trainer.compute_loss_func)
+    if trainer.label_smoother is None:
+        return
+    if getattr(getattr(weights.core(trainer.model), "config", None), "problem_type", None) == "regression":
+        raise UserError(
+            "--label_smoothing_factor is for classes, and this model predicts a score. Leave it out."
+        )
+    if trainer.predicts_next_token:  # the stock Trainer goes by the class's name, which FSDP changes
+        trainer.label_smoother = functools.partial(trainer.label_smoother, shift_labels=True)
 
 
 class WatchedLossFunc:

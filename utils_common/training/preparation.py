@@ -14,7 +14,11 @@ from transformers.trainer_utils import align_special_tokens
 
 from .. import private
 from ..collate import PadCollator
+from ..data import rows
+from ..distributed import ranks
+from ..errors import UserError
 from ..storage import weights
+from . import probes
 
 if TYPE_CHECKING:
     from .trainer import Trainer
@@ -24,18 +28,23 @@ class Preparation:
     def __init__(self, trainer: "Trainer") -> None:
         self.trainer, self.args = trainer, trainer.args
         self.done = False  # whether accelerate has had the model
+        self.traits = probes.Traits()
 
     def adopt_model(self) -> None:
         """What each new model needs, whether it will train or only be scored."""
         trainer, args = self.trainer, self.args
         if args.device.type == "cpu":
             weights.align(trainer.model)
+        if not trainer.predicts_next_token:  # there, padding comes after all that is scored
+            self._share_padding_token()
+            probes.keep_sparse_attention(trainer.model)
+            self.traits = probes.find_traits(
+                trainer.model, getattr(trainer.processing_class, "padding_side", "right")
+            )
         if args.torch_compile and not hasattr(trainer.model, private.COMPILED):
             trainer.model.compile(backend=args.torch_compile_backend, mode=args.torch_compile_mode)
         if trainer.is_fsdp_enabled:
             self._choose_fsdp_units()
-        if not trainer.predicts_next_token:
-            self._share_padding_token()
 
     def _choose_fsdp_units(self) -> None:
         """Shard layer by layer. accelerate shards the token embedding itself, and fails to do so twice."""
@@ -49,16 +58,26 @@ class Preparation:
         """A decoder finds a row's end by the padding token, here and wherever the saved model goes."""
         tokenizer, collator = self.trainer.processing_class, self.trainer.data_collator
         config = getattr(weights.core(self.trainer.model), "config", None)
-        if isinstance(collator, PadCollator) and isinstance(tokenizer, transformers.PreTrainedTokenizerBase):
-            if tokenizer.pad_token_id is None and collator.pad_token_id in tokenizer.all_special_ids:
-                tokenizer.pad_token_id = collator.pad_token_id
-            if config is not None and tokenizer.pad_token_id == collator.pad_token_id:
-                config.pad_token_id = collator.pad_token_id
+        if not isinstance(collator, PadCollator) or not isinstance(
+            tokenizer, transformers.PreTrainedTokenizerBase
+        ):
+            return
+        token = collator.pad_token_id
+        if getattr(config, "pad_token_id", token) is None and token == tokenizer.eos_token_id:
+            # It would take a text's own last token for padding. With no padding token, rows go one by one.
+            data = (self.trainer.train_dataset, self.trainer.eval_dataset)
+            if data[0] is None or any(rows.some_row_ends_in(part, token) for part in data):
+                return
+        if tokenizer.pad_token_id is None and token in tokenizer.all_special_ids:
+            tokenizer.pad_token_id = token
+        if config is not None and tokenizer.pad_token_id == token:
+            config.pad_token_id = config.get_text_config().pad_token_id = token
 
     @contextmanager
     def for_training(self, steps: int) -> Iterator[None]:
         """Inside the block, the Trainer has a wrapped model, an optimiser and a scheduler."""
         trainer, accelerator = self.trainer, self.trainer.accelerator
+        self._decide_on_search()
         self._apply_extras()
         accelerator.free_memory()
         weights.reshard(trainer.model)
@@ -97,11 +116,27 @@ class Preparation:
             trainer.model.to(self.args.device)
         self.adopt_model()
 
+    def _decide_on_search(self) -> None:
+        """DDP fails on a weight that a pass left unused, unless it searches for those, which takes time."""
+        trainer, args = self.trainer, self.args
+        if ranks.world_size() == 1 or trainer.is_fsdp_enabled or args.ddp_find_unused_parameters is not None:
+            return
+        is_reentrant = cast(dict, args.activation_checkpointing_kwargs or {}).get(
+            "use_reentrant"
+        )  # it hides weights
+        search = not is_reentrant and not all(ranks.gather(probes.uses_every_weight(trainer.model)))
+        trainer.accelerator.ddp_handler.find_unused_parameters = search
+
     def _apply_extras(self) -> None:
         model, args = cast(transformers.PreTrainedModel, self.trainer.model), self.args
         if args.use_liger_kernel:
             apply_liger_kernel(model, args.liger_kernel_config)
         if args.activation_checkpointing:
+            if not getattr(model, "supports_gradient_checkpointing", True):
+                raise UserError(
+                    f"{type(weights.core(model)).__name__} has no gradient checkpointing. Leave that flag "
+                    "out."
+                )
             options = dict(cast(dict, args.activation_checkpointing_kwargs or {}))
             own = {name: options.pop(name) for name in ("every_n_layers", "offload") if name in options}
             # Models with code of their own may know it only by its former name.
@@ -110,6 +145,8 @@ class Preparation:
         processors = transformers.PreTrainedTokenizerBase | transformers.ProcessorMixin
         if isinstance(self.trainer.processing_class, processors) and hasattr(model, "config"):
             align_special_tokens(model, self.trainer.processing_class)
+            if not self.traits.takes_batches:
+                model.config.get_text_config().pad_token_id = None  # see _share_padding_token
         if DebugOption.UNDERFLOW_OVERFLOW in args.debug:
             DebugUnderflowOverflow(model)
 
@@ -126,6 +163,8 @@ class Preparation:
             self.done = True
         if not trainer.is_in_train and (args.fp16_full_eval or args.bf16_full_eval):
             trainer.model.to(args.device, torch.float16 if args.fp16_full_eval else torch.bfloat16)
+        if trainer.run_state is not None:
+            weights.share_buffers(trainer.model)
         if callable(getattr(trainer.optimizer, "eval", None)):
             trainer.optimizer.eval()  # schedule-free optimisers keep two sets of weights
         return trainer.model.eval()

@@ -23,11 +23,10 @@ from ..errors import UserError
 from ..reporting import outputs
 from ..reporting.reporter import Reporter, logged_at_this_step
 from ..storage import identity, run_folder, weights
-from . import agreement, feeding
+from . import agreement, feeding, losses
 from .checkpointer import Checkpointer
 from .evaluation import Evaluation
 from .loop import Loop
-from .losses import WatchedLossFunc
 from .preparation import Preparation, insist_on_fsdp
 from .records import Tree
 from .state import RunState
@@ -48,6 +47,7 @@ class Trainer(transformers.Trainer):
     state: transformers.TrainerState
     control: transformers.TrainerControl
     compute_loss_func: Callable | None
+    label_smoother: Callable | None
     is_fsdp_enabled: bool
 
     loss_is_plain_mean: bool | None = None  # None: only for transformers' own classifiers and language models
@@ -79,14 +79,13 @@ class Trainer(transformers.Trainer):
 
         self.model_accepts_loss_kwargs = args.average_tokens_across_devices = False
         private.count_targets_with(self, self.divisor)
-        if self.compute_loss_func is not None:
-            self.compute_loss_func = WatchedLossFunc(self.compute_loss_func)
         inner = weights.core(self.model)
         if args.label_names is None:  # a wrapper's signature may hide them
             self.label_names = find_labels(type(weights.unwrap(self.model))) or find_labels(type(inner))
         self.can_return_loss = can_return_loss(type(inner))
         names = {kind.__name__ for kind in type(inner).__mro__}
         self.predicts_next_token |= not names.isdisjoint(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values())
+        losses.adapt(self)
 
         for callback in (TensorBoardCallback, transformers.ProgressCallback, transformers.PrinterCallback):
             self.remove_callback(callback)
@@ -117,6 +116,11 @@ class Trainer(transformers.Trainer):
         return self.args.torch_compile or any(
             hasattr(part, private.COMPILED) for part in self.model.modules()
         )
+
+    @property
+    def has_router_loss(self) -> bool:
+        config = getattr(weights.core(self.model), "config", None)
+        return getattr(getattr(config, "text_config", config), "output_router_logits", False)
 
     @property
     def customisers(self) -> list[object]:

@@ -1,0 +1,47 @@
+"""The parts of a transformers model, found by looking at it and not by its name."""
+
+import copy
+
+import torch
+import transformers
+from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
+
+POSITION_SETTINGS = ("max_position_embeddings", "max_seq_len")
+
+
+def head_names(model: PreTrainedModel) -> list[str]:
+    """The model's children that belong to its task, and not to its backbone."""
+
+    def is_backbone(part: nn.Module) -> bool:
+        return any(isinstance(inner, PreTrainedModel | nn.Embedding) for inner in part.modules())
+
+    return [
+        name for name, part in model.named_children() if list(part.parameters()) and not is_backbone(part)
+    ]
+
+
+def output_layer(model: PreTrainedModel) -> nn.Linear:
+    """A classifier's last layer, which has a row for each label."""
+    parts = [part for name in head_names(model) for part in model.get_submodule(name).modules()]
+    return [part for part in parts if isinstance(part, nn.Linear)][-1]
+
+
+def name_of(part: nn.Module, model: nn.Module) -> str:
+    return next(name for name, other in model.named_modules() if other is part)
+
+
+def position_limit(config: PreTrainedConfig) -> int | None:
+    """The most tokens that a row may have, if the model has such a limit."""
+    config = config.get_text_config()
+    positions = next(filter(None, (getattr(config, name, None) for name in POSITION_SETTINGS)), None)
+    if positions is None or positions < 0:
+        return None
+    if type(config) not in transformers.MODEL_MAPPING:
+        return positions
+    with torch.device("meta"):
+        skeleton = transformers.AutoModel.from_config(copy.deepcopy(config), attn_implementation="eager")
+    # RoBERTa and its kin number their positions from after the padding id.
+    table = getattr(getattr(skeleton, "embeddings", None), "position_embeddings", None)
+    padding = getattr(table, "padding_idx", None)
+    return positions if padding is None else positions - padding - 1

@@ -1,0 +1,86 @@
+"""Putting a new LoRA adapter on a model, or a saved one."""
+
+from collections.abc import Collection
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from . import anatomy
+from .errors import UserError
+from .flags import ModelArguments
+
+# QA is left out, because peft's wrapper for it drops the token types.
+PEFT_TASKS = {"SequenceClassification": "SEQ_CLS", "CausalLM": "CAUSAL_LM"}
+
+
+def _peft() -> ModuleType:
+    try:
+        import peft
+    except ImportError:
+        raise UserError("LoRA needs the peft package: pip install peft") from None
+    return peft
+
+
+def load_adapter(model: PreTrainedModel, name: str, is_trainable: bool, hub_options: dict) -> Any:
+    return _peft().PeftModel.from_pretrained(model, name, is_trainable=is_trainable, **hub_options)
+
+
+def not_covered(model: Any, names: Collection[str]) -> list[str]:
+    """Those of the base model's weights that its adapter has no copy of."""
+    whole = model.active_peft_config.modules_to_save or ()
+    return [name for name in names if not any(f".{part}." in f".{name}" for part in whole)]
+
+
+def add_adapter(
+    model: PreTrainedModel,
+    model_args: ModelArguments,
+    new_weights: Collection[str],
+    new_tokens: Collection[int],
+) -> Any:
+    if Path(name := str(model_args.model_name_or_path)).is_dir():
+        model.name_or_path = str(Path(name).resolve())  # the adapter must find it from any folder
+    # The head, and any other layer that starts at random, is trained in full and saved with the adapter.
+    head = anatomy.head_names(model)
+    whole = {key.rpartition(".")[0] for key in new_weights if key.partition(".")[0] not in head}
+    whole |= set() if model.can_generate() else set(head)
+    config = _peft().LoraConfig(
+        task_type=next((task for suffix, task in PEFT_TASKS.items() if suffix in type(model).__name__), None),
+        r=model_args.lora_r,
+        lora_alpha=model_args.lora_alpha,
+        lora_dropout=model_args.lora_dropout,
+        target_modules=_targets(model, model_args),
+        modules_to_save=sorted(whole) or None,
+        trainable_token_indices=_token_rows(model, new_tokens),
+        fan_in_fan_out=any(isinstance(part, Conv1D) for part in model.modules()),
+    )
+    try:
+        return _peft().get_peft_model(model, config)
+    except ValueError as error:
+        raise UserError(f"--lora_target_modules: {error}") from None
+
+
+def _targets(model: PreTrainedModel, model_args: ModelArguments) -> str | list[str]:
+    named = [word for words in model_args.lora_target_modules or () for word in words.split(",")]
+    if named and named != ["all-linear"]:
+        return named
+    # A state-space mixer hands these layers' weights straight to a kernel, which would pass an adapter by.
+    mixers = [name for name, part in model.named_modules() if hasattr(part, "A_log") and hasattr(part, "D")]
+    bypassed = {f"{mixer}.{layer}" for mixer in mixers for layer in ("out_proj", "dt_proj")}
+    if not bypassed:
+        return "all-linear"
+    head = anatomy.head_names(model)
+    linear = [name for name, part in model.named_modules() if isinstance(part, torch.nn.Linear)]
+    return [name for name in linear if name not in bypassed and name.partition(".")[0] not in head]
+
+
+def _token_rows(model: PreTrainedModel, tokens: Collection[int]) -> dict[str, list[int]] | None:
+    """The rows of the embedding, and of a head that is not tied to it, that are trained too."""
+    if not tokens:
+        return None
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    layers = [embedding] if head is None or head.weight is embedding.weight else [embedding, head]
+    return {anatomy.name_of(layer, model): sorted(tokens) for layer in layers}

@@ -1,0 +1,220 @@
+"""Ask the model: a few made-up rows show what no list of model types would keep true."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy, pad
+from transformers import PreTrainedModel
+
+from ..storage import weights
+
+LENGTH, PADDING = 11, 6  # odd and uneven, so that pooling by twos shows
+# Of the largest output. Rounding stays well below, and a leak in a trained model is well above.
+TOLERANCE, HALF_TOLERANCE = 1e-4, 5e-2
+
+
+@dataclass(frozen=True)
+class Traits:
+    """Which rows can go through the model together and each come out as it would alone."""
+
+    takes_batches: bool = True
+    takes_padding: bool = True
+    counted_token: int | None = None  # every row of a batch must hold it equally often
+
+    def can_share(self, rows: list[Mapping]) -> bool:
+        ids = [torch.as_tensor(row["input_ids"]) for row in rows]
+        if not self.takes_padding:
+            is_padded = any(0 in row.get("attention_mask", ()) for row in rows)
+            if is_padded or len(set(map(len, ids))) > 1:
+                return False
+        counts = (
+            {int((row == self.counted_token).sum()) for row in ids} if self.counted_token is not None else ()
+        )
+        return self.takes_batches and len(counts) <= 1
+
+
+@contextmanager
+def _probing(model: nn.Module) -> Iterator[None]:
+    """No dropout, no warnings about our odd rows, and no trace in the modes or the random numbers."""
+    modes, verbosity = {part: part.training for part in model.modules()}, transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    model.eval()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            yield
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+        for part, was_training in modes.items():
+            part.training = was_training
+
+
+def _reads_tokens(model: nn.Module) -> bool:
+    return isinstance(model, PreTrainedModel) and "input_ids" in inspect.signature(model.forward).parameters
+
+
+def _end_token(model: PreTrainedModel) -> int | None:
+    """An encoder-decoder classifier reads its answer there."""
+    end = getattr(model.config, "eos_token_id", None)
+    return end if model.config.is_encoder_decoder and isinstance(end, int) else None
+
+
+def _row(model: PreTrainedModel, length: int = LENGTH, seed: int = 0) -> Tensor:
+    config = model.config.get_text_config()
+    size = getattr(config, "vocab_size", 100)
+    special = [value for name, value in vars(config).items() if name.endswith(("token_id", "token_index"))]
+    plain = torch.tensor(
+        [token for token in range(size // 4, size // 4 + min(size // 2, 500)) if token not in special]
+    )
+    ids = plain[torch.randint(len(plain), (1, length), generator=torch.Generator().manual_seed(seed))]
+    if (end := _end_token(model)) is not None:
+        ids[0, -1] = end
+    return ids.to(model.device)
+
+
+def _output(model: nn.Module, ids: Tensor, mask: Tensor | None = None) -> Tensor:
+    # `forward` itself, so that nothing is compiled for these rows.
+    return model.forward(input_ids=ids, attention_mask=torch.ones_like(ids) if mask is None else mask)[0]
+
+
+def _differ(first: Tensor, second: Tensor, model: PreTrainedModel) -> bool:
+    tolerance = TOLERANCE if model.dtype.itemsize >= 4 else HALF_TOLERANCE
+    return bool((first.float() - second.float()).abs().max() > tolerance * first.abs().max())
+
+
+def _fails(model: nn.Module, ids: Tensor) -> bool:
+    try:
+        _output(model, ids)
+    except Exception:  # a model may want further inputs, and says so in its own way
+        return True
+    return False
+
+
+@torch.no_grad()
+def find_traits(model: nn.Module, padding_side: str) -> Traits:
+    if not _reads_tokens(inner := weights.core(model)):
+        return Traits()
+    with _probing(inner):
+        if _fails(inner, row := _row(inner)):
+            return Traits()
+        if _fails(inner, row.repeat(2, 1)):
+            return Traits(takes_batches=False, takes_padding=False)
+        uneven, end = row.repeat(2, 1), _end_token(inner)
+        uneven[0, 1] = row[0, -1]
+        return Traits(
+            takes_padding=not _sparse_parts(inner) and not _padding_matters(inner, row, padding_side),
+            counted_token=end if end is not None and _fails(inner, uneven) else None,
+        )
+
+
+def _padding_matters(model: PreTrainedModel, row: Tensor, side: str) -> bool:
+    filler = getattr(model.config.get_text_config(), "pad_token_id", None) or 0
+    margins, real = ((PADDING, 0), slice(PADDING, None)) if side == "left" else ((0, PADDING), slice(LENGTH))
+    ids, mask = pad(row, margins, value=filler), pad(torch.ones_like(row), margins)
+    # The backbone shows a small leak that a new head, with its small weights, would hide.
+    for part in dict.fromkeys([model, model.base_model]):
+        if not _fails(part, row):
+            alone, padded = _output(part, row), _output(part, ids, mask)
+            if _differ(
+                alone, padded if padded.shape == alone.shape else padded[:, real][:, : alone.shape[1]], model
+            ):
+                return True
+    return False
+
+
+def _sparse_parts(model: nn.Module) -> list[PreTrainedModel]:
+    return [
+        part
+        for part in model.modules()
+        if isinstance(part, PreTrainedModel)
+        and hasattr(part, "set_attention_type")
+        and part.config.attention_type == "block_sparse"
+    ]
+
+
+def keep_sparse_attention(model: nn.Module) -> None:
+    """One short row switches BigBird to full attention for good. Let each pass choose by its own length."""
+
+    def choose(part: Any, arguments: tuple, keywords: dict) -> None:
+        tokens = arguments[0] if arguments else keywords.get("input_ids")
+        # Sparse attention needs two global blocks, three sliding ones and twice the random ones.
+        fewest = (5 + 2 * part.config.num_random_blocks) * part.config.block_size
+        length = (keywords["inputs_embeds"] if tokens is None else tokens).shape[1]
+        with torch.random.fork_rng(devices=[]):  # the switch makes layers, and must not move dropout's noise
+            part.set_attention_type("block_sparse" if length > fewest else "original_full")
+
+    for part in _sparse_parts(model):
+        part.register_forward_pre_hook(choose, with_kwargs=True)
+
+
+@torch.no_grad()
+def sees_the_future(model: nn.Module) -> bool:
+    if not _reads_tokens(inner := weights.core(model)):
+        return False
+    row, half = _row(inner), LENGTH // 2
+    other = torch.cat([row[:, :half], _row(inner, seed=1)[:, half:]], dim=1)
+    with _probing(inner):
+        return _differ(_output(inner, row)[:, :half], _output(inner, other)[:, :half], inner)
+
+
+def uses_every_weight(model: nn.Module) -> bool:
+    """In every pass. Only transformers' own models are trusted not to choose their path by the data."""
+    model, inner = weights.unwrap(model), weights.core(model)
+    if not _reads_tokens(inner) or not type(inner).__module__.startswith("transformers."):
+        return False
+    settings = vars(inner.config.get_text_config())
+    may_skip = any(value for name, value in settings.items() if "layerdrop" in name or "expert" in name)
+    if may_skip or not (model is inner or weights.is_peft(model)):
+        return False
+    with _probing(inner), torch.enable_grad():
+        if _fails(inner, row := _row(inner)):
+            return False
+        nodes, seen = [_output(inner, row).grad_fn], set()
+    while nodes:
+        if (node := nodes.pop()) is not None and node not in seen:
+            seen.add(node)
+            nodes += [earlier for earlier, _ in node.next_functions]
+    reached = {id(node.variable) for node in seen if hasattr(node, "variable")}
+    return all(id(weight) in reached for weight in model.parameters() if weight.requires_grad)
+
+
+@contextmanager
+def replaced(head: torch.nn.Module, forward: Callable[[Tensor], Tensor]) -> Iterator[None]:
+    """Swap the head's work for one call. It still runs inside the model, where DDP and FSDP expect it."""
+    head.forward = forward
+    try:
+        yield
+    finally:
+        del head.forward
+
+
+@torch.no_grad()
+def has_plain_head(model: PreTrainedModel) -> bool:
+    """Whether a linear head's output is the logits, and the loss is their cross-entropy.
+
+    Some models scale or cap the logits, or add to the loss. Known logits, put in the place of the
+    head's output, show whether this one does.
+    """
+    head = model.get_output_embeddings()
+    if type(head) is not torch.nn.Linear or "forward" in vars(head):
+        return False
+    ids = torch.arange(4, device=head.weight.device).view(1, 4)
+    known = (
+        torch.linspace(-100, 100, 4 * head.out_features, device=ids.device)
+        .view(1, 4, -1)
+        .to(head.weight.dtype)
+    )
+    if getattr(model, "loss_type", "") is None:  # as in GPT-2, where it means the default and a warning
+        model.loss_type = "ForCausalLM"
+    with _probing(model), replaced(head, lambda hidden: known.clone()):
+        output = model(input_ids=ids, labels=ids)
+    same_logits = output.logits.shape == known.shape and torch.equal(output.logits.float(), known.float())
+    same_loss = torch.isclose(
+        output.loss.float(), cross_entropy(known[0, :-1].float(), ids[0, 1:]), rtol=1e-6
+    )
+    return same_logits and bool(same_loss) and getattr(output, "aux_loss", None) is None

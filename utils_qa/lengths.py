@@ -1,0 +1,46 @@
+"""Answers that are too long to be learnt, or to be predicted."""
+
+from datasets import Dataset
+
+from utils_common import UserError
+from utils_common.console import log, printable
+from utils_common.data.rows import Rows
+from utils_common.data.text_files import BadRow, BadRows
+
+from .flags import QaDataArguments
+from .windows import ANSWER_TOKENS, MISFIT
+
+
+def _note(windows: Rows, name: str) -> list:
+    return windows[name][:] if isinstance(windows, Dataset) and name in windows.column_names else []
+
+
+def without_misfits(windows: Rows, data_args: QaDataArguments) -> Rows:
+    """An answer that no window holds would be learnt as "no answer"."""
+    misfits, bad_rows = _note(windows, MISFIT), BadRows(data_args.skip_bad_rows)
+    for name in dict.fromkeys(filter(None, misfits)):
+        bad_rows.report(
+            BadRow(
+                f"{data_args.train_file or data_args.dataset_name} (id {printable(name)}): no window holds "
+                "the whole answer. One of up to --doc_stride tokens always fits, so raise that, and "
+                "--max_seq_length."
+            )
+        )
+    if not bad_rows.count:
+        return windows
+    log.info(bad_rows.summary()[0])
+    if all(misfits):
+        raise UserError("No training answer fits into a window.")
+    return windows.select([number for number, name in enumerate(misfits) if not name], keep_in_memory=True)
+
+
+def count_long_answers(what: str, windows: Rows, data_args: QaDataArguments) -> None:
+    lengths, limit = (
+        [tokens for tokens in _note(windows, ANSWER_TOKENS) if tokens],
+        data_args.max_answer_length,
+    )
+    if too_long := sum(tokens > limit for tokens in lengths):
+        log.warning(
+            f"{too_long:,} of {len(lengths):,} {what} answers have more than {limit} tokens, so no "
+            f"prediction can match them. --max_answer_length {max(lengths)} would cover them all."
+        )
