@@ -74,6 +74,7 @@ def models(tmp_path_factory):
         "bert": (tiny.bert(transformers.BertModel), wordpiece),
         "bert-dropout": (tiny.bert(transformers.BertModel, dropout=0.1), wordpiece),
         "sentiment": (tiny.bert(id2label={0: "NEGATIVE", 1: "POSITIVE"}), wordpiece),
+        "reader": (tiny.bert(transformers.BertForQuestionAnswering), wordpiece),
         "unnamed": (tiny.bert(), wordpiece),
         "gpt2": (tiny.gpt2(), byte_level),
         "gpt2-dropout": (tiny.gpt2(dropout=0.1), byte_level),

@@ -41,7 +41,7 @@ SAME = {
     "excel-hint.csv": "sep=;\n" + FRAME.to_csv(index=False, sep=";"),
     "header.csv": CLEAN.replace("text,label", " Text ,LABEL"),
     "empty-rows.csv": "\n" + CLEAN.replace("NA,", "\n,\n  \nNA,") + ",\n\n",
-    "title.csv": "Reviews, March\n,\n" + CLEAN,
+    "title.csv": '"Reviews, March",\n,\n' + CLEAN,
     "index.csv": FRAME.to_csv(),
     "index-twice.csv": pandas.read_csv(
         io.StringIO(FRAME.to_csv()), keep_default_na=False, dtype=str

@@ -4,7 +4,9 @@ import os
 from pathlib import Path
 
 import pytest
+import transformers
 
+from tests.helpers import plain
 from tests.helpers.launch import INPUTS, read, results, script
 from utils_common.data.csv_files import Layout
 from utils_common.data.sources import file_source
@@ -177,3 +179,22 @@ def test_the_small_text_files(evaluate):
     short = evaluate("clm", GPT2, f"--validation_file {INPUTS}/clm/short.txt", 1)
     assert (short["eval_tokens"], short["eval_loss"]) == pytest.approx((15, 4.505001), abs=2e-6)
     assert evaluate("clm", GPT2, f"--validation_file {INPUTS}/clm/documents.jsonl", 1)["eval_tokens"] == 58
+
+
+def test_wikitext_as_the_hub_has_it(evaluate, data):
+    scores = evaluate("clm", GPT2, f"--validation_file {data}/wikitext2/test.head120.rows.jsonl")
+    assert (scores["eval_tokens"], scores["eval_loss"]) == (6985, pytest.approx(4.086238, abs=1e-5))
+
+
+def test_documents_that_already_end(evaluate):
+    assert evaluate("clm", GPT2, f"--validation_file {INPUTS}/clm/already_ended.jsonl")["eval_tokens"] == 58
+
+
+def test_qa_fine_tunes_a_language_model_from_its_real_weights(evaluate, tmp_path):
+    base, rows = "HuggingFaceTB/SmolLM2-135M", INPUTS / "qa/rows.jsonl"
+    training = f"--do_train --train_file {rows} --max_steps 6 --learning_rate 1e-4 --save_strategy no"
+    trained = evaluate("qa", base, f"--validation_file {rows} {training}", ranks=1)
+    assert trained["eval_f1"] == 100
+    ours = transformers.AutoModelForQuestionAnswering.from_pretrained(tmp_path).base_model
+    assert 0 < plain.gap(ours, transformers.AutoModel.from_pretrained(base, dtype="float32")) < 1e-3
+    assert evaluate("qa", tmp_path, f"--validation_file {rows}")["eval_loss"] == trained["eval_loss"]

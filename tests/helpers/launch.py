@@ -4,6 +4,7 @@ import json
 import multiprocessing.connection
 import os
 import pickle
+import re
 import runpy
 import shlex
 import signal
@@ -119,11 +120,19 @@ def alone(function, *arguments):
     return spawn(1, function, *arguments).ok().values[0]
 
 
+def _last_files(words):
+    """A test's own `--train_file X` replaces the one that the `flags` fixture gave."""
+    replaced = {
+        n for n, word in enumerate(words) if re.fullmatch(r"--\w+_file", word) and word in words[n + 1 :]
+    }
+    return [word for n, word in enumerate(words) if not {n, n - 1} & replaced]
+
+
 def _script_main(name, flags, before, cwd):
     os.chdir(cwd)
     value = before() if before else None
     node = int(os.getenv("RANK", "0")) // int(os.getenv("LOCAL_WORLD_SIZE", "1"))
-    sys.argv = [str(script_path(name)), *shlex.split(flags.replace("{node}", str(node)))]
+    sys.argv = [str(script_path(name)), *_last_files(shlex.split(flags.replace("{node}", str(node))))]
     runpy.run_path(sys.argv[0], run_name="__main__")
     return value
 

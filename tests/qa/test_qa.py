@@ -19,7 +19,7 @@ from utils_qa.spans import Prediction, best_spans, choose_answer
 @pytest.fixture
 def run(models, tmp_path):
     return lambda extra: script(
-        "qa", f"--model_name_or_path {models}/bert --output_dir {tmp_path}/out {extra}"
+        "qa", f"--model_name_or_path {models}/reader --output_dir {tmp_path}/out {extra}"
     )
 
 
