@@ -70,7 +70,9 @@ def _targets(model: PreTrainedModel, model_args: ModelArguments) -> str | list[s
     # A state-space mixer hands these layers' weights straight to a kernel, which would pass an adapter by.
     mixers = [name for name, part in model.named_modules() if hasattr(part, "A_log") and hasattr(part, "D")]
     bypassed = {f"{mixer}.{layer}" for mixer in mixers for layer in ("out_proj", "dt_proj")}
-    if not bypassed:
+    # peft would also adapt a mixture's stacked experts, and then fail on the dropout.
+    has_experts = any("expert" in name and weight.ndim == 3 for name, weight in model.named_parameters())
+    if not bypassed and not has_experts:
         return "all-linear"
     head = anatomy.head_names(model)
     linear = [name for name, part in model.named_modules() if isinstance(part, torch.nn.Linear)]

@@ -112,6 +112,15 @@ def load_model(
         new_weights = sorted({*new_weights, *_renew_output_layer(model)})
     new_tokens = _fit_vocabulary(model, tokenizer, model_args)
 
+    if (
+        base
+        and args.do_train
+        and new_tokens
+        and new_tokens.stop > load_config(model_args).get_text_config().vocab_size
+    ):
+        raise UserError(
+            f"{name} is an adapter with no rows for the added tokens. Start from its base model, {base}."
+        )
     if base:
         model = lora.load_adapter(model, str(name), args.do_train, _hub_options(model_args, name))
         new_weights = lora.not_covered(model, new_weights)

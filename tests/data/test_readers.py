@@ -85,7 +85,10 @@ def test_a_saved_data_set_folder(tmp_path):
 def test_stray_quotes_in_a_tsv_file_never_join_rows(tmp_path):
     texts = ['"Wonderful, she said', "plain", 'a screen of 27"']
     content = "text\tlabel\n" + "".join(f"{text}\tgood\n" for text in texts)
-    assert [row["text"] for row in read(tmp_path, "a.tsv", content)] == texts
+    with pytest.raises(UserError, match="--quotechar"):  # one row with a long cell fits as well
+        read(tmp_path, "a.tsv", content)
+    assert [row["text"] for row in read(tmp_path, "a.tsv", content, quotechar="")] == texts
+    assert len(read(tmp_path, "a.tsv", content.replace('27"', '27" wide'))) == 3
 
 
 def test_a_row_is_never_taken_for_the_header(tmp_path):

@@ -76,6 +76,10 @@ PAIRS += [(kind, task) for kind, (tasks, _) in DECODERS.items() for task in task
 
 
 def tokenizer(kind):
+    if kind == "qwen2":  # its tokenizer class would add a token of its own for these
+        made = tiny.byte_level()
+        made.pad_token = made.unk_token = made.eos_token
+        return made
     if kind in DECODERS:
         return tiny.byte_level()
     if kind not in ("bert", "albert", "electra", "convbert", "mobilebert"):

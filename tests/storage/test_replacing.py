@@ -86,6 +86,7 @@ def kill_at_a_change(number):
                 faults.kill()
 
     sys.addaudithook(watch)
+    return left
 
 
 @pytest.fixture(scope="module")
@@ -95,22 +96,26 @@ def old_and_new(flags, tmp_path_factory):
     command += " --overwrite_output_dir"
     script("glue", f"{command} --output_dir {folder}/old").ok()
     command += " --learning_rate 0.01"
-    script("glue", f"{command} --output_dir {folder}/new").ok()
-    return command, folder / "old", folder / "new"
+    shutil.copytree(folder / "old", folder / "out")
+    (left,) = (
+        script("glue", f"{command} --output_dir {folder}/out", before=partial(kill_at_a_change, 0))
+        .ok()
+        .values
+    )
+    return command, folder / "old", folder / "out", -left[0]
 
 
-CHANGES = 88  # a little less than an overwriting run makes before it is marked as finished
-MOMENTS = random.Random(0).sample(range(1, CHANGES), 20)
+MOMENTS = random.Random(0).sample(range(1, 100), 20)  # in percent of the changes that the run makes
 
 
 @pytest.mark.parametrize(
     "moment", [pytest.param(n, marks=[pytest.mark.slow] * (i > 2)) for i, n in enumerate(MOMENTS)]
 )
 def test_a_kill_while_overwriting_leaves_the_old_model_or_the_new(old_and_new, tmp_path, moment):
-    (command, old, new), out = old_and_new, tmp_path / "out"
+    (command, old, new, changes), out = old_and_new, tmp_path / "out"
     shutil.copytree(old, out)
     assert script(
-        "glue", f"{command} --output_dir {out}", before=partial(kill_at_a_change, moment)
+        "glue", f"{command} --output_dir {out}", before=partial(kill_at_a_change, 1 + moment * changes // 100)
     ).codes == [-9]
     needed = ("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json")
     whole = [

@@ -141,7 +141,7 @@ def test_a_signal_in_the_closing_evaluation_costs_no_training_under_save_only_mo
 def test_the_evaluation_interval_counts_where_it_picks_the_model(train):
     best = "--load_best_model_at_end --eval_strategy steps --eval_steps"
     train(f"{best} 1", before=KILL)
-    train(f"{best} 2").refused("eval_steps was 1, now 2")
+    train(f"{best} 2").refused("eval_steps was 1", "now 2")
 
 
 def test_a_copy_of_the_installed_script_counts_as_other_code(flags, tmp_path):

@@ -138,9 +138,10 @@ def _records(path: Path, encoding: str, start: int, delimiter: str, quotechar: s
         except StopIteration:
             return
         except csv.Error as error:
+            kind = "double " if quotechar == '"' else ""
             fault = (
-                f"{path}, line {line}: a quote is not closed, or not doubled as {quotechar * 2} ({error}). "
-                "If quotes are just text here, give --quotechar none."
+                f"{path}, line {line}: a {kind}quote is not closed, or not doubled as {quotechar * 2} "
+                f"({error}). If quotes are just text here, give --quotechar none."
             )
             if start + reader.line_num > line:  # it has swallowed other rows, so skipping would hide them
                 raise UserError(fault) from None

@@ -99,7 +99,10 @@ def save_weights(model: Module, weights: Tensors, folder: Path, original_names: 
     """A checkpoint keeps the names in memory, which a model's original format may not have."""
     model = unwrap(model)
     if is_peft(model):
-        model.save_pretrained(str(folder), state_dict=weights)
+        has_own_rows = getattr(model.active_peft_config, "trainable_token_indices", None)  # of the embedding
+        model.save_pretrained(
+            str(folder), state_dict=weights, save_embedding_layers=False if has_own_rows else "auto"
+        )
         (folder / "README.md").unlink(missing_ok=True)  # an empty template; the Trainer writes the card
         inner = core(model)
         inner.config.architectures = [type(inner).__name__.removeprefix("FSDP")]

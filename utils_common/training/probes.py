@@ -79,7 +79,10 @@ def _row(model: PreTrainedModel, length: int = LENGTH, seed: int = 0) -> Tensor:
 
 def _output(model: nn.Module, ids: Tensor, mask: Tensor | None = None) -> Tensor:
     # `forward` itself, so that nothing is compiled for these rows.
-    return model.forward(input_ids=ids, attention_mask=torch.ones_like(ids) if mask is None else mask)[0]
+    output = model.forward(input_ids=ids, attention_mask=torch.ones_like(ids) if mask is None else mask)
+    return next(
+        part for part in output[:] if isinstance(part, Tensor) and part.ndim
+    )  # a router's loss comes first
 
 
 def _differ(first: Tensor, second: Tensor, model: PreTrainedModel) -> bool:
@@ -113,13 +116,16 @@ def find_traits(model: nn.Module, padding_side: str) -> Traits:
 
 
 def _padding_matters(model: PreTrainedModel, row: Tensor, side: str) -> bool:
-    filler = getattr(model.config.get_text_config(), "pad_token_id", None) or 0
     margins, real = ((PADDING, 0), slice(PADDING, None)) if side == "left" else ((0, PADDING), slice(LENGTH))
-    ids, mask = pad(row, margins, value=filler), pad(torch.ones_like(row), margins)
-    # The backbone shows a small leak that a new head, with its small weights, would hide.
-    for part in dict.fromkeys([model, model.base_model]):
+    # The backbone shows a leak that a new head's small weights, or a padding token of zeros, would hide.
+    fillers = {
+        model.base_model: int(row[0, 0]),
+        model: getattr(model.config.get_text_config(), "pad_token_id", 0),
+    }
+    for part, filler in fillers.items():
         if not _fails(part, row):
-            alone, padded = _output(part, row), _output(part, ids, mask)
+            alone = _output(part, row)
+            padded = _output(part, pad(row, margins, value=filler or 0), pad(torch.ones_like(row), margins))
             if _differ(
                 alone, padded if padded.shape == alone.shape else padded[:, real][:, : alone.shape[1]], model
             ):
