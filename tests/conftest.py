@@ -1,3 +1,4 @@
+import multiprocessing.forkserver
 import os
 import shutil
 import tempfile
@@ -42,17 +43,23 @@ def pytest_unconfigure():
 def pytest_terminal_summary(terminalreporter, config):
     if not config.option.smoke_table:
         return
-    from tests.helpers.launch import GPUS
-
     outcomes = {"passed": "pass", "failed": "FAIL", "error": "FAIL", "skipped": "skipped"}
     reports = [
         (word, report) for key, word in outcomes.items() for report in terminalreporter.stats.get(key, [])
     ]
-    terminalreporter.write_line(f"\n{'case':<62}{'backend':<9}{'seconds':>7}  result")
+    terminalreporter.write_line(f"\n{'case':<62}{'ran on':<16}{'seconds':>7}  result")
     for word, report in sorted(reports, key=lambda pair: pair[1].nodeid):
         case = report.nodeid.partition("::test_")[2].replace("_", " ")
-        backend = "nccl" if GPUS >= 2 else "gloo"
-        terminalreporter.write_line(f"{case:<62}{backend:<9}{getattr(report, 'duration', 0):>7.0f}  {word}")
+        place = dict(report.user_properties).get("ran on", "")
+        terminalreporter.write_line(f"{case:<62}{place:<16}{getattr(report, 'duration', 0):>7.0f}  {word}")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _start_fork_server():
+    """Before any test hides the GPUs, because libraries remember what they saw on import."""
+    import tests.helpers.launch  # noqa: F401
+
+    multiprocessing.forkserver.ensure_running()
 
 
 @pytest.fixture(autouse=True)

@@ -29,6 +29,7 @@ def test_a_second_run_tokenises_nothing(flags, tmp_path, task):
     assert tokenisings(tmp_path, task, command) == []
 
 
+@pytest.mark.cpu
 def test_content_settings_and_code_each_count(flags, tmp_path):
     data, copy, helper = tmp_path / "dev.csv", tmp_path / "my_glue.py", tmp_path / "helper.py"
     shutil.copy(SAMPLES / "reviews_dev.csv", data)
@@ -111,6 +112,7 @@ def test_the_cache_sees_globals_lambdas_partials_and_helpers(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["rows.arrow", "about.json"])
+@pytest.mark.cpu
 def test_a_damaged_entry_is_made_again_and_abandoned_ones_are_cleared(flags, tmp_path, name):
     assert tokenisings(tmp_path, "clm", flags("clm")) == ["0"]
     first, cache = results(tmp_path / "out"), tmp_path / "cache/everyrank"

@@ -170,7 +170,8 @@ def test_the_hub_is_asked_for_the_full_name(models, tmp_path, task, extra, asked
     command = (
         f"--model_name_or_path {model} {extra} --do_train --do_eval --max_steps 2 --output_dir {tmp_path}/out"
     )
-    job = script(task, command, before=partial(stand_in_for_the_hub, tmp_path / "hub")).ok()
+    (tmp_path / "glue").mkdir()  # it must not hide the hub's
+    job = script(task, command, before=partial(stand_in_for_the_hub, tmp_path / "hub"), cwd=tmp_path).ok()
     assert job.values == [[asked]]
     assert results(tmp_path / "out")["eval_samples"] == 3
 

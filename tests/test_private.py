@@ -27,7 +27,7 @@ OWNERS = {
     **dict.fromkeys(
         [
             *("_memory_tracker", "_created_lr_scheduler", "_get_learning_rate", "_load_callback_state"),
-            *("_get_num_items_in_batch", "_push_from_checkpoint", "_finish_current_push"),
+            "_get_num_items_in_batch",
         ],
         transformers.Trainer,
     ),

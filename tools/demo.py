@@ -13,9 +13,9 @@ import torch
 from .events import read_events
 
 OUTPUTS = Path("outputs/run_all")
-ON_GPUS = torch.cuda.device_count() >= 2
+GPUS = torch.cuda.device_count()
 # GPU kernels may sum in another order on another card. On CPUs the scores must be equal.
-TOLERANCE = 1e-4 if ON_GPUS else 0.0
+TOLERANCE = 1e-4 if GPUS else 0.0
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 
 
@@ -54,10 +54,11 @@ TASKS = {
 def launch(name: str, processes: int, model: str | Path, flags: str) -> tuple[dict[str, float], Path]:
     """Run a script under torchrun. Return its evaluation scores, timings aside, and its folder."""
     task, folder = TASKS[name], OUTPUTS / f"{name}-{processes}"
+    sharing = "--ddp_backend gloo" if 0 < GPUS < processes else ""
     command = (
         f"--nproc_per_node {processes} --standalone --local_addr 127.0.0.1 examples/run_{name}.py "
         f"--model_name_or_path {model} --validation_file examples/data/{task.data.format('dev')} --do_eval "
-        f"--output_dir {folder} --use_cpu {not ON_GPUS} {task.flags} {flags}"
+        f"--output_dir {folder} {sharing} {task.flags} {flags}"
     ).split()
     log = folder.with_suffix(".log")
     print(f"run_{name}.py on {processes} (log: {log})", flush=True)
@@ -102,7 +103,8 @@ def check(name: str) -> list[tuple[str, ...]]:
 def main() -> None:
     OUTPUTS.mkdir(parents=True, exist_ok=True)
     lines = [line for name in TASKS for line in check(name)]
-    print(f"\nOn {'GPUs' if ON_GPUS else 'CPUs'}, with a tolerance of {TOLERANCE:g}:\n")
+    where = {0: "CPUs", 1: "one GPU (two gloo ranks, then one NCCL rank)"}.get(GPUS, "GPUs, over NCCL")
+    print(f"\nOn {where}, with a tolerance of {TOLERANCE:g}:\n")
     for line in [("task", "metric", "2 processes", "1 process", "TensorBoard", ""), *lines]:
         print("{:<6}{:<15}{:>12}{:>12}{:>13}  {}".format(*line).rstrip())
     sys.exit(any(line[-1] != "ok" for line in lines))

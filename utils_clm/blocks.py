@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from utils_common import Batch, TrainingArguments, UserError
+from utils_common import Batch, TrainingArguments, UserError, lengths
 from utils_common.batching.batches import chunks
 from utils_common.cache import Cache
 from utils_common.console import log
@@ -36,6 +36,7 @@ def make_blocks(
     args: TrainingArguments,
     cache: Cache,
 ) -> Rows:
+    lengths.note(tokenizer, block_size=size)
     stride = size if split == "train" else data_args.eval_stride or size
     settings = {"tokenizer": tokenizer, "rows_are_documents": corpus.rows_are_documents}
     if data_args.streaming:

@@ -22,6 +22,7 @@ from utils_common.flags import ModelArguments
 from .flags import ClmDataArguments
 
 PIECE_CHARACTERS = 1 << 16
+MOST_HELD_FROM_A_STREAM = 1000
 ROWS_THAT_DECIDE = 1000  # whether a table holds lines
 TEXT_COLUMNS = ("text", "content", "document", "body")
 OTHER_COLUMNS = ("id", "idx", "index")
@@ -134,16 +135,15 @@ def find_corpora(
         source = found["train" if holds_out else split]
         if source is None:
             raise UserError(f"This run needs {split} data. Give --{split}_file or --dataset_name.")
-        args.provenance.data[split] = source.digest
+        source.record(split, args)
         corpus = Corpus(
             source, _column(source, data_args), data_args.keep_linebreaks, data_args.skip_bad_rows
         )
         corpus = replace(corpus, rows_are_documents=_holds_documents(corpus, data_args.rows_are))
-        corpus = _surveyed(corpus, cache, needs_size=holds_out)
+        corpus = _surveyed(corpus, cache)
         start, stop = 0, corpus.stop
         if holds_out:
-            assert stop is not None
-            held = min(max(1, round(stop * data_args.validation_split_percentage / 100)), stop - 1)
+            held = _held_out(corpus, data_args.validation_split_percentage)
             if not held and args.do_eval:
                 raise UserError(
                     f"{source.name} has one row, too few to hold any out. Give --validation_file."
@@ -188,13 +188,23 @@ def _holds_documents(corpus: Corpus, rows_are: str) -> bool:
     return any(text.find("\n") != len(text) - 1 for text in texts)
 
 
-def _surveyed(corpus: Corpus, cache: Cache, needs_size: bool) -> Corpus:
+def _held_out(corpus: Corpus, percentage: float) -> int:
+    """A stream passes over its held-out rows at each start and on each rank, so they are few."""
+    size, is_stream = corpus.stop, isinstance(corpus.source.dataset, datasets.IterableDataset)
+    if size is None:  # only a stream that ends early is counted
+        size = sum(1 for _ in islice(corpus.source.dataset, 2 * MOST_HELD_FROM_A_STREAM))
+        if size == 2 * MOST_HELD_FROM_A_STREAM:
+            return MOST_HELD_FROM_A_STREAM
+    held = min(max(1, round(size * percentage / 100)), size - 1)
+    return min(held, MOST_HELD_FROM_A_STREAM) if is_stream else held
+
+
+def _surveyed(corpus: Corpus, cache: Cache) -> Corpus:
     """The corpus with its number of rows and its columns."""
     dataset = corpus.source.dataset
     if isinstance(dataset, datasets.IterableDataset):  # reading it through would mean downloading it all
         split = (dataset.info.splits or {}).get(str(dataset.split))
-        if split and split.num_examples or not needs_size:
-            return replace(corpus, stop=split and split.num_examples or None)
+        return replace(corpus, stop=split.num_examples or None if split else None)
     survey = cache.rows(_survey, SURVEY, corpus=corpus)[0]
     if not survey["rows"]:
         raise UserError(f"{corpus.source.name} is empty.")

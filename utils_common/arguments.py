@@ -7,12 +7,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import torch
 import transformers
 
 from . import private
 from .console import log
-from .distributed import ranks
+from .distributed import devices, ranks
 from .errors import UserError
 
 LOWER_IS_BETTER = {"loss", "perplexity", "bits", "mse", "rmse", "mae", "wer", "cer", "error"}
@@ -71,6 +70,8 @@ class TrainingArguments(transformers.TrainingArguments):
         self._set_safe_defaults()
         self._refuse_unsafe_modes()
         ranks.join(self.ddp_backend or ("gloo" if self.use_cpu else None), self.ddp_timeout)
+        if ranks.launched() and not self.use_cpu:
+            devices.check_gpus()
         super().__post_init__()
         if self.n_gpu > 1:  # that would mean DataParallel
             log.warning(f"Using one of {self.n_gpu} GPUs. Launch with torchrun to use them all.")
@@ -97,9 +98,8 @@ class TrainingArguments(transformers.TrainingArguments):
         self.eval_batches_grow = self.per_device_eval_batch_size is None
         if self.eval_batches_grow:
             self.per_device_eval_batch_size = 8
-        # accelerate forms one job on CPUs only when told to use them.
-        if not torch.cuda.is_available() and (ranks.launched() or not torch.accelerator.is_available()):
-            self.use_cpu = True
+        told = os.getenv("ACCELERATE_USE_CPU", "").lower() in ("1", "true")
+        self.use_cpu: bool = self.use_cpu or told or devices.must_use_cpu()
         if self.greater_is_better is None and self.metric_for_best_model:
             words = set(self.metric_for_best_model.lower().split("_"))
             self.greater_is_better: bool | None = not words & LOWER_IS_BETTER

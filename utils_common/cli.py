@@ -29,7 +29,7 @@ NEVER_SAVED = {"token", "hub_token", "local_rank"}
 # A script's flags that leave the trained model alone. Files are known by their content, not their path.
 NOT_DECISIVE = {
     *("token", "cache_dir", "trust_remote_code", "overwrite_cache", "preprocessing_num_workers", "metric"),
-    *("train_file", "validation_file", "test_file", "data_dir", "dataset_name"),
+    *("train_file", "validation_file", "test_file", "data_dir", "dataset_name", "dataset_revision"),
     *("test_split_name", "max_predict_samples", "n_best_size", "pad_to_max_length", "allow_random_head"),
 }
 
@@ -104,6 +104,7 @@ def run(main: Callable[[], None]) -> None:
     try:
         main()
     except UserError as error:
+        ranks.note_failure()
         if ranks.local_rank() != 0 and "TORCHELASTIC_RUN_ID" in os.environ:
             time.sleep(8)  # if the node's first rank has the same message, torchrun ends us before then
         print(f"Error: {console.printable_lines(str(error))}", file=sys.stderr, flush=True)

@@ -8,8 +8,6 @@ import numpy as np
 import torch
 from torch.nn.functional import pad
 
-from .arguments import TrainingArguments
-
 IGNORE = -100  # the label that losses skip
 
 Inputs = dict[str, torch.Tensor]  # one batch
@@ -93,12 +91,8 @@ def count_tokens(inputs: Inputs, padding: bool = False) -> int:
     return inputs["input_ids"].numel() if "input_ids" in inputs else 0
 
 
-def to_device(inputs: Inputs, args: TrainingArguments) -> Inputs:
-    """Each pass through the model starts here."""
-    on_gpu = args.device.type == "cuda"
-    if on_gpu and args.torch_compile:
-        torch.compiler.cudagraph_mark_step_begin()
+def to_device(inputs: Inputs, device: torch.device) -> Inputs:
     return {
-        name: value.to(args.device, non_blocking=on_gpu) if torch.is_tensor(value) else value
+        name: value.to(device, non_blocking=device.type == "cuda") if torch.is_tensor(value) else value
         for name, value in inputs.items()
     }

@@ -83,9 +83,8 @@ def describe_devices(args: Arguments) -> str:
         device = f"{args.device.type} ({torch.get_num_threads()} threads)"
     else:
         device = torch.cuda.get_device_name(args.device)
-    if ranks.world_size() > 1:
-        backend = args.ddp_backend or ("nccl" if args.device.type == "cuda" else "gloo")
-        return f"{ranks.world_size()} x {device}, over {backend}"
+    if ranks.launched():
+        return f"{ranks.world_size()} x {device}, over {ranks.backend_for(args.device)}"
     return f"1 x {device}"
 
 

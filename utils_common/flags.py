@@ -38,6 +38,7 @@ class ModelArguments:
 class DataArguments:
     dataset_name: str | None = flag(None, "A data set on the hub, or a data set folder.")
     dataset_config_name: str | None = flag(None, "Its configuration.")
+    dataset_revision: str | None = flag(None, "Its branch, tag or commit on the hub.")
     train_split_name: str | None = flag(None, "Its split to train on, if not `train`.")
     validation_split_name: str | None = flag(None, "Its split to evaluate on, if not `validation`.")
     train_file: str | None = flag(None, "CSV, TSV, JSON, JSON Lines or Parquet; text files may be gzipped.")

@@ -10,9 +10,9 @@ import torch
 import transformers
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers import PreTrainedTokenizerBase as Tokenizer
-from transformers.utils import find_adapter_config_file
+from transformers.utils import cached_file, find_adapter_config_file
 
-from . import anatomy, lora
+from . import anatomy, lengths, lora
 from .arguments import TrainingArguments
 from .console import first_few, log
 from .errors import UserError
@@ -41,7 +41,11 @@ def _adapter_base(model_args: ModelArguments) -> str | None:
     """If --model_name_or_path is an adapter, the model that it adapts."""
     name = model_args.model_name_or_path
     path = name and find_adapter_config_file(name, **_hub_options(model_args, name))
-    return files.read_json(Path(path))["base_model_name_or_path"] if path else None
+    if not path:
+        return None
+    if not (base := files.read_json(Path(path)).get("base_model_name_or_path")):
+        raise UserError(f"The adapter {name} names no base model. Put one into its adapter_config.json.")
+    return base
 
 
 def _load(auto_class: Any, name: str | None, model_args: ModelArguments, **options: object) -> Any:
@@ -55,8 +59,10 @@ def load_config(model_args: ModelArguments) -> PreTrainedConfig:
     with _loading(name):
         base = None if model_args.config_name else _adapter_base(model_args)
     if base:  # the adapter's own config has its labels
-        saved = Path(str(name), ADAPTER_TASK_CONFIG)
-        name = str(saved) if saved.exists() else base
+        try:
+            name = cached_file(str(name), ADAPTER_TASK_CONFIG, **_hub_options(model_args, name)) or base
+        except OSError:  # another program's adapter has none
+            name = base
     return _load(transformers.AutoConfig, name, model_args)
 
 
@@ -80,6 +86,7 @@ def sequence_length(asked: int, config: PreTrainedConfig, tokenizer: Tokenizer) 
     limit = min(tokenizer.model_max_length, anatomy.position_limit(config) or asked)
     if asked > limit:
         log.warning(f"--max_seq_length is lowered from {asked} to {limit}, the most that this model takes.")
+    lengths.note(tokenizer, max_seq_length=min(asked, limit))
     return min(asked, limit)
 
 

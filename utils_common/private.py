@@ -60,11 +60,3 @@ def restore_callbacks(trainer: transformers.Trainer) -> None:
 def count_targets_with(trainer: transformers.Trainer, count: Callable[[dict], object]) -> None:
     """The stock `prediction_step` counts a batch's targets in a collective, which ranks reach unevenly."""
     vars(trainer)["_get_num_items_in_batch"] = lambda batches, device: count(batches[0])
-
-
-def start_upload(trainer: transformers.Trainer, checkpoint: str) -> None:
-    trainer._push_from_checkpoint(checkpoint)
-
-
-def finish_uploads(trainer: transformers.Trainer) -> None:
-    trainer._finish_current_push()

@@ -104,7 +104,7 @@ def _find_sources(
     if data_args.data_dir:
         dataset = _original_files(data_args)
     elif missing and (data_args.dataset_name or data_args.task_name):
-        name, config = data_args.dataset_name or "glue", data_args.dataset_config_name
+        name, config = data_args.dataset_name or "nyu-mll/glue", data_args.dataset_config_name
         config = data_args.task_name if name in ("glue", "nyu-mll/glue") else config
         dataset = sources.open_dataset(
             replace(data_args, dataset_name=name, dataset_config_name=config), model_args

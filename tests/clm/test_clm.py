@@ -118,6 +118,7 @@ def test_packing_loses_no_token_and_scores_each_once():
 
 
 @pytest.mark.parametrize("extra", ["", "--streaming"])
+@pytest.mark.cpu
 def test_the_held_out_part_is_contiguous_and_never_trained_on(run, tmp_path, extra):
     lines = (SAMPLES / "logbook_train.txt").read_text().splitlines(keepends=True)
     (tmp_path / "held.txt").write_text("".join(lines[:6]))
@@ -129,6 +130,7 @@ def test_the_held_out_part_is_contiguous_and_never_trained_on(run, tmp_path, ext
     assert results(tmp_path / "out") == split_by_flag
 
 
+@pytest.mark.cpu
 def test_line_breaks_can_be_dropped(run, tmp_path):
     (tmp_path / "flat.txt").write_text(DEV.read_text().replace("\n", " "))
     run(f"--do_eval --validation_file {tmp_path}/flat.txt").ok()

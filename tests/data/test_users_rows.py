@@ -31,6 +31,7 @@ def cells(path, **layout):
 
 
 @pytest.mark.parametrize("extra", ["", "--streaming"])
+@pytest.mark.cpu
 def test_rows_that_are_lines_score_as_their_text_does(run, tmp_path, extra):
     lines = (SAMPLES / "logbook_dev.txt").read_text().splitlines(keepends=True)
     run("clm", f"--do_eval --validation_file {SAMPLES}/logbook_dev.txt").ok()

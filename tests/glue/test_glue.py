@@ -41,6 +41,7 @@ def plain_logits(folder, *texts):
     ).detach()
 
 
+@pytest.mark.cpu
 def test_the_sample_files_agree_and_predictions_are_in_input_order(run, models, tmp_path):
     scores = []
     for name in ("clean", "semicolons", "extra_columns"):
@@ -192,6 +193,7 @@ def write_task(name, folder):
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.cpu
 def test_each_task_from_tsv_and_from_the_hubs_columns(run, tmp_path, name):
     task = TASKS[name]
     # The model has the labels in the reverse order or, for STS-B, scores above 5.

@@ -5,7 +5,7 @@ import safetensors.torch
 
 from tools.events import read_events
 
-from .launch import results, script
+from .launch import results, script, weight_gap
 from .watch import watch_compiled_calls
 
 MODES = ("default", "reduce-overhead", "max-autotune")
@@ -15,13 +15,17 @@ def check_compiled_run(flags, folder, task, mode):
     def eval_tags(name):
         return {tag for tag in read_events(folder / name) if tag.startswith("eval/")}
 
-    # Whole batches of one length, so that a test compiles as little as it can.
+    # Batches of one size, so that a test compiles little. CUDA graphs are replayed from the third pass on.
     rows = "--max_eval_samples 8 --max_train_samples 32" * (task == "glue")
-    command = f"{flags(task)} {rows} --do_train --do_eval --max_steps 2 --torch_compile_mode {mode}"
+    steps = "--max_steps 4 --gradient_accumulation_steps 2 --per_device_train_batch_size 2"
+    command = f"{flags(task)} {rows} --do_train --do_eval {steps} --optim sgd --learning_rate 0.05"
+    script(task, f"{command} --output_dir {folder}/plain", 2).ok()
+    command += f" --torch_compile_mode {mode}"
     job = script(
         task, f"{command} --output_dir {folder}/compiled", 2, before=watch_compiled_calls, timeout=900
     ).ok()
     assert job.values == [{"training", "evaluation"}] * 2
+    assert weight_gap(folder / "plain", folder / "compiled") < 1e-4
     script(task, f"{flags(task, folder / 'compiled')} {rows} --do_eval --output_dir {folder}/eager", 2).ok()
     assert eval_tags("compiled") == eval_tags("eager") >= {"eval/loss", "eval/samples"}
     compiled, eager = (results(folder / name, "eval") | {"epoch": 0} for name in ("compiled", "eager"))

@@ -56,18 +56,34 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def placement(ranks):
+    """The device and the backend for so many ranks. With too few GPUs, they share them over gloo."""
+    if not GPUS or os.getenv("CUDA_VISIBLE_DEVICES") == "":
+        return "cpu", "gloo"
+    return "cuda", "nccl" if ranks <= GPUS else "gloo"
+
+
 def environment(ranks):
-    """The job's variables. It runs on GPUs, over NCCL, where there are two or more and enough for it."""
-    return os.environ | ({} if max(ranks, 2) <= GPUS else {"CUDA_VISIBLE_DEVICES": ""})
+    """For a real launcher, whose ranks get a GPU each or none."""
+    return os.environ | ({} if placement(ranks)[1] == "nccl" else {"CUDA_VISIBLE_DEVICES": ""})
 
 
-def _rank_main(variables, stem, function, arguments):
+def _rank_main(variables, place, stem, function, arguments):
+    from accelerate import PartialState
+
+    from utils_common.distributed import ranks
+
+    os.environ.clear()  # the fork server's variables are those of whichever test started it
     os.environ.update(variables)
     multiprocessing.set_start_method("fork", force=True)  # for loader workers, as in a normal process
     log = os.open(f"{stem}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(log, 1)
     os.dup2(log, 2)
+    if place == ("cuda", "gloo"):
+        ranks.join("gloo")
     Path(f"{stem}.value").write_bytes(pickle.dumps(function(*arguments)))
+    if device := PartialState._shared_state.get("device"):
+        assert device.type == place[0], f"this rank ran on {device}"
 
 
 def spawn(ranks, function, *arguments, nodes=1, timeout=120):
@@ -78,11 +94,8 @@ def spawn(ranks, function, *arguments, nodes=1, timeout=120):
         for rank, stem in enumerate(stems):
             place = {"RANK": rank, "LOCAL_RANK": rank % (ranks // nodes), "LOCAL_WORLD_SIZE": ranks // nodes}
             launched = {key: str(value) for key, value in (job | place).items()} if ranks > 1 else {}
-            processes.append(
-                FORKS.Process(
-                    target=_rank_main, args=(environment(ranks) | launched, stem, function, arguments)
-                )
-            )
+            given = (os.environ | launched, placement(ranks), stem, function, arguments)
+            processes.append(FORKS.Process(target=_rank_main, args=given))
             processes[-1].start()
         deadline = time.monotonic() + timeout
         multiprocessing.connection.wait([process.sentinel for process in processes], timeout)

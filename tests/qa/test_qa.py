@@ -29,6 +29,7 @@ def write_rows(path, change):
     return path
 
 
+@pytest.mark.cpu
 def test_every_layout_gives_the_same_result(run, tmp_path):
     outputs = []
     for name in ("nested.json", "flat.json", "rows.jsonl", "rows.csv", "offsets_off.jsonl"):

@@ -102,6 +102,7 @@ def test_the_known_outputs_a_calm_log_and_no_token(flags, tmp_path, task, auto, 
     assert "\r" not in job.log and "it/s" not in job.log
 
 
+@pytest.mark.cpu
 def test_the_recorded_settings_repeat_the_run(train, tmp_path):
     train("--learning_rate 0.02 --lr_scheduler_type cosine --seed 5 --do_eval").ok()
     script("glue", f"{tmp_path}/out/run_settings.json --output_dir {tmp_path}/again").ok()

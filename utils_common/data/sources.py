@@ -2,17 +2,20 @@
 
 import json
 from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
 
 import datasets
+import huggingface_hub
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from .. import private
 from ..arguments import TrainingArguments
+from ..console import log
 from ..errors import UserError
 from ..flags import DataArguments, ModelArguments, split_commas
 from . import rows
@@ -42,6 +45,7 @@ class Source:
     paths: list[Path] = field(default_factory=list)
     layout: Layout = Layout()
     dataset: Rows = None
+    commit: str | None = None  # on the hub
     _read_as: dict[Path, tuple[object, str]] = field(default_factory=dict)  # each file's stamp and digest
 
     @cached_property
@@ -55,6 +59,14 @@ class Source:
         return rows.digest(
             [self.dataset.info.dataset_name, self.dataset.config_name, str(self.dataset.split)]
         )
+
+    def record(self, split: str, args: TrainingArguments) -> None:
+        """Make this content a part of the run's identity and its record."""
+        args.provenance.data[split] = self.digest
+        if self.commit:
+            args.provenance.data["dataset_commit"] = self.commit
+            if split == "train":
+                args.provenance.task["dataset_commit"] = self.commit
 
     @property
     def is_text(self) -> bool:
@@ -167,7 +179,9 @@ def open_dataset(
     data_args: DataArguments, model_args: ModelArguments, streaming: bool = False
 ) -> dict[str, Source]:
     """Every split of --dataset_name."""
-    name, config = str(data_args.dataset_name), data_args.dataset_config_name
+    name, config = hub_name(str(data_args.dataset_name)), data_args.dataset_config_name
+    if name != data_args.dataset_name and Path(short := str(data_args.dataset_name)).is_dir():
+        log.warning(f"{short} means {name} on the hub. For the folder of that name, write ./{short}.")
     folder = Path(name).expanduser()
     if (folder / "dataset_dict.json").is_file():
         return {
@@ -182,13 +196,26 @@ def open_dataset(
                 split: Source(f"{name} ({split})", paths, layout_of(data_args))
                 for split, paths in files_by_split(folder, config, model_args.cache_dir).items()
             }
-        name = f"{HUB_OWNERS[name]}/{name}" if name in HUB_OWNERS else name
-        splits = datasets.load_dataset(
-            name, config, cache_dir=model_args.cache_dir, token=model_args.token, streaming=streaming
-        )
+        commit = _commit(name, data_args.dataset_revision, model_args.token)
+        options = {"cache_dir": model_args.cache_dir, "token": model_args.token, "streaming": streaming}
+        splits = datasets.load_dataset(name, config, revision=commit or data_args.dataset_revision, **options)
     except (OSError, ValueError) as error:
         raise UserError(f"Cannot load the data set {name}: {error}") from None
-    return {split: Source(f"{name} ({split})", dataset=dataset) for split, dataset in splits.items()}
+    return {
+        split: Source(f"{name} ({split})", dataset=dataset, commit=commit)
+        for split, dataset in splits.items()
+    }
+
+
+def hub_name(name: str) -> str:
+    return f"{HUB_OWNERS[name]}/{name}" if name in HUB_OWNERS else name
+
+
+def _commit(name: str, revision: str | None, token: str | None) -> str | None:
+    """None where the hub does not answer. `datasets` then uses its cache, or says what is wrong."""
+    with suppress(Exception):  # each HTTP library has errors of its own
+        return huggingface_hub.HfApi().dataset_info(name, revision=revision, token=token, timeout=30).sha
+    return None
 
 
 def wanted_splits(args: TrainingArguments) -> list[str]:
@@ -217,7 +244,7 @@ def find_sources(
             other = f"--{split}_split_name (there is: {', '.join(dataset)})" if dataset else "--dataset_name"
             raise UserError(f"This run needs {split} data. Give --{split}_file, or {other}.")
         sources[split] = source
-        args.provenance.data[split] = source.digest
+        source.record(split, args)
     return sources
 
 

@@ -3,7 +3,6 @@
 import atexit
 import os
 import sys
-import time
 import traceback
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,6 +16,8 @@ import torch.distributed as dist
 
 from .. import private
 from ..errors import RankFailure, UserError
+from . import membership
+from .heartbeat import Heartbeat
 from .watchdog import Watchdog
 
 T = TypeVar("T")
@@ -34,6 +35,7 @@ class _Job:
     patient: Group = None  # waits for preprocessing
     timeout: float | None = None
     watchdog: Watchdog | None = None
+    heartbeat: Any = None
     watches: int = 0
     in_turn: bool = False
     failed: bool = False
@@ -85,40 +87,31 @@ def _connect(backend: str | None) -> None:
         _job.store = private.default_store()
     else:
         store, my_rank, size = next(dist.rendezvous("env://"))
-        _job.store = dist.PrefixStore(_name_attempt(store, my_rank, size), store)
+        _job.store = dist.PrefixStore(membership.name_attempt(store, _job.id, my_rank, size), store)
         backend = backend or ("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
         dist.init_process_group(backend, store=_job.store, rank=my_rank, world_size=size)
         atexit.register(_leave)
     _job.prompt = dist.new_group(backend="gloo")
     _job.patient = dist.new_group(backend="gloo", timeout=PREPROCESSING_TIMEOUT)
     _job.id = gather(_job.id)[0]
-
-
-def _name_attempt(store: Any, my_rank: int, size: int) -> str:
-    """Agree on a new key prefix, which is rank 0's id.
-
-    torchrun keeps its store over restarts, and gloo would dial the dead ranks' addresses in it.
-    Its restart count will not do, because nodes disagree on it.
-    """
-    if my_rank != 0:
-        store.set(f"everyrank/asks/{my_rank}", _job.id)
-        attempt = store.get(f"everyrank/answers/{_job.id}").decode()
-        store.set(f"{attempt}/confirms/{my_rank}", "")
-        return attempt
-    deadline = time.monotonic() + store.timeout.total_seconds()
-    for other in range(1, size):
-        while not store.check([f"{_job.id}/confirms/{other}"]):  # the first ask may be a dead rank's
-            store.set(f"everyrank/answers/{store.get(f'everyrank/asks/{other}').decode()}", _job.id)
-            if time.monotonic() > deadline:
-                raise RankFailure(f"rank {other} did not join the job")
-            time.sleep(0.005)
-    return _job.id
+    if world_size() > 1:
+        _job.heartbeat = Heartbeat(_job.id, rank(), world_size(), gather)
 
 
 def _leave() -> None:
-    # After a failure the other ranks may be gone, and an orderly end would wait for them.
-    if dist.is_initialized() and not _job.failed and not hasattr(sys, "last_value"):
+    """NCCL's teardown waits for every rank, so it is only for a job whose ranks all get here."""
+    has_failed = _job.failed or hasattr(sys, "last_value")
+    if dist.is_initialized() and membership.all_leave(_job.store, world_size(), is_willing=not has_failed):
         dist.destroy_process_group()
+
+
+def note_failure() -> None:
+    _job.failed = True
+
+
+def backend_for(device: torch.device) -> str:
+    named = dict(item.split(":") for item in dist.get_backend_config().split(","))
+    return named.get(device.type, "none")
 
 
 def _gather(value: T, group: Group) -> list[T]:
@@ -193,6 +186,12 @@ def together() -> AbstractContextManager[None]:
     return _in_turns(0, 1, _job.prompt)
 
 
+def patiently() -> AbstractContextManager[None]:
+    """As `together`, for work that may outlast `--ddp_timeout`."""
+    gather(None)  # the time-out still holds for getting here
+    return _in_turns(0, 1, _job.patient)
+
+
 def one_at_a_time() -> AbstractContextManager[None]:
     return _in_turns(rank(), world_size(), _job.prompt)
 
@@ -247,7 +246,7 @@ def _watchdog() -> Iterator[Watchdog | None]:
         return
     _job.watches += 1
     store = dist.PrefixStore(f"everyrank/watch{_job.watches}", _job.store)
-    _job.watchdog = watchdog = Watchdog(store, rank(), world_size())
+    _job.watchdog = watchdog = Watchdog(store, rank(), world_size(), _job.heartbeat)
     try:
         yield watchdog
     except BaseException as error:

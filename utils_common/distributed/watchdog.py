@@ -13,6 +13,7 @@ from typing import NamedTuple, NoReturn
 from torch.distributed import Store
 
 from ..errors import RankFailure, UserError
+from .heartbeat import Heartbeat
 
 POLL_SECONDS = 0.5
 ROLL_CALL_SECONDS = 3
@@ -41,8 +42,8 @@ def end_process(reason: str, code: int) -> NoReturn:
 class Watchdog:
     """Listens on the job's key-value store for an alarm from any rank, on any node."""
 
-    def __init__(self, store: Store, rank: int, world_size: int) -> None:
-        self.store, self.rank, self.world_size = store, rank, world_size
+    def __init__(self, store: Store, rank: int, world_size: int, heartbeat: Heartbeat) -> None:
+        self.store, self.rank, self.world_size, self.heartbeat = store, rank, world_size, heartbeat
         self.stopped = threading.Event()
         self.alarm: Alarm | None = None  # kept here, because the store may go down with its node
         threading.Thread(target=self._listen, daemon=True).start()
@@ -94,6 +95,12 @@ class Watchdog:
     def _listen(self) -> None:
         while self.alarm is None and not self.stopped.wait(POLL_SECONDS):
             try:
+                if (dead := self.heartbeat.dead_rank()) is not None:
+                    cause = f"rank {dead} has died, or its machine cannot be reached"
+                    if dead == 0:  # the store may have gone with it, and would keep us waiting
+                        self.alarm = Alarm(dead, False, cause)
+                        break
+                    self.store.compare_set("alarm", "", json.dumps([dead, False, cause]))
                 if self.store.check(["alarm"]):
                     self.alarm = Alarm(*json.loads(self.store.get("alarm")))
                     if not self.store.check([f"stood/{self.rank}"]):

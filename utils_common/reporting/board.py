@@ -72,6 +72,17 @@ class Board:
         table.insert(1, ["---"] * len(header))
         self._add([summary.text(tag, "\n".join(f"| {' | '.join(line)} |" for line in table))], step)
 
+    def copy_scalars(self, folder: Path) -> None:
+        """The curves without the tables, which hold rows of the data."""
+        if self.path is None:
+            return
+        events = map(Event.FromString, RawEventFileLoader(str(self.path)).Load())
+        folder.mkdir(parents=True)
+        with (folder / f"{EVENTS}.scalars").open("wb") as file:
+            for event in events:
+                if all(value.HasField("simple_value") for value in event.summary.value):
+                    RecordWriter(file).write(event.SerializeToString())
+
     def _add(self, summaries: list, step: int) -> None:
         if not self.enabled:
             return

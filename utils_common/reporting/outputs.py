@@ -1,7 +1,6 @@
 """The results files, the model card, and the tables that open and close a run."""
 
 import atexit
-import inspect
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -10,7 +9,6 @@ from pathlib import Path
 
 import torch
 import transformers
-from transformers.modelcard import TrainingSummary
 
 from ..arguments import TrainingArguments
 from ..console import log_table
@@ -19,6 +17,10 @@ from ..storage import files, lock, owned, results, run_record
 from .board import Board
 
 NOT_SCORES = ("runtime", "per_second", "total_flos", "epoch")
+
+
+def only_scores(metrics: dict) -> dict:
+    return {key: value for key, value in metrics.items() if not any(word in key for word in NOT_SCORES)}
 
 
 def redirect_to_scratch(args: TrainingArguments) -> None:
@@ -129,22 +131,17 @@ class OutputFolder:
             kept = {key: value for key, value in others.items() if key not in outdated}
             owned.write_text(self.path, shared.name, files.to_json(dict(sorted((kept | metrics).items()))))
 
-    def write_model_card(self, trainer: transformers.Trainer, *details: object, **keywords: object) -> None:
+    def write_model_card(self, text: str) -> None:
         card = self.path / "README.md"
         if ranks.rank() != 0:
             return
         lock.hold(self.path)
         if card.exists() and card not in owned.claimed(self.path):
             card = card.with_name("MODEL_CARD.md")  # that README is someone else's
-        given = inspect.signature(transformers.Trainer.create_model_card).bind(trainer, *details, **keywords)
-        summary = TrainingSummary.from_trainer(given.arguments.pop("self"), **given.arguments)
-        owned.write_text(self.path, card.name, summary.to_model_card())
+        owned.write_text(self.path, card.name, text)
 
     def log_closing_table(self, board: Board) -> None:
-        scores = {
-            key: value for key, value in self.results.items() if not any(word in key for word in NOT_SCORES)
-        }
-        log_table("Results", scores)
+        log_table("Results", only_scores(self.results))
         paths: dict[str, object] = {"model": self.path} if self.has_model else {}
         paths["all results"] = self.path / "all_results.json"
         for name in self.written:

@@ -1,10 +1,12 @@
 """From the Trainer's logs to TensorBoard's scalars, with the speed and the memory beside them."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from itertools import takewhile
 
 from transformers import TrainerState
+from transformers.trainer_callback import CallbackHandler, TrainerCallback
 
 from ..arguments import TrainingArguments
 from ..console import peak_memory_mb
@@ -55,3 +57,14 @@ def logged_at_this_step(state: TrainerState) -> set[str]:
     """It reads only the end of the history, so a log costs the same however long the run is."""
     entries = takewhile(lambda entry: entry.get("step") == state.global_step, reversed(state.log_history))
     return {key for entry in entries for key in entry}
+
+
+@contextmanager
+def without_predict_listeners(handler: CallbackHandler) -> Iterator[None]:
+    """wandb and others log what `on_predict` brings, and would log it again from `on_log`."""
+    everyone = handler.callbacks
+    handler.callbacks = [one for one in everyone if type(one).on_predict is TrainerCallback.on_predict]
+    try:
+        yield
+    finally:
+        handler.callbacks = everyone

@@ -90,7 +90,7 @@ def set_aside(
         with files.staging(folder) as stage:
             for path in dict.fromkeys([*paths, *filter(Path.exists, copies)]):
                 for file in files.files_in(path) if path.is_dir() else [path]:
-                    _link(file, stage / file.relative_to(folder))
+                    link(file, stage / file.relative_to(folder))
             if replaced:
                 (stage / REPLACED).write_text(
                     "".join(f"{path.relative_to(folder)}\n" for path in replaced), "utf-8"
@@ -125,7 +125,7 @@ def drop_replaced(folder: Path) -> None:
         log.info(f"The new model is saved, so the one that it replaces is deleted from {place}.")
 
 
-def _link(source: Path, target: Path) -> None:
+def link(source: Path, target: Path) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
     try:
         os.link(source.resolve(), target)

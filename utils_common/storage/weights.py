@@ -1,5 +1,7 @@
 """Saving and restoring weights and optimiser state, alike for plain, compiled, LoRA and FSDP models."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeGuard
 
@@ -85,6 +87,20 @@ def share_buffers(model: Module) -> None:
     if saved and ranks.world_size() > 1:
         for buffer, first in zip(saved, ranks.broadcast([buffer.cpu() for buffer in saved], 0), strict=True):
             buffer.copy_(first)
+
+
+@contextmanager
+def cast_for_a_while(model: Module, dtype: torch.dtype) -> Iterator[None]:
+    """The weights themselves wait on the CPU, so that a later save or training has all their bits."""
+    tensors = {id(tensor): tensor for tensor in _live_tensors(model).values() if tensor.is_floating_point()}
+    kept = {key: tensor.data.cpu() for key, tensor in tensors.items()}
+    try:
+        for tensor in tensors.values():
+            tensor.data = tensor.data.to(dtype)
+        yield
+    finally:
+        for key, tensor in tensors.items():
+            tensor.data = kept[key].to(tensor.device)
 
 
 def gather_weights(model: Module) -> Tensors:

@@ -22,8 +22,9 @@ def on_run(trainer: "Trainer") -> identity.Identity:
     weights_digest = on_model(trainer)
     on_data(trainer.train_dataset, "training data", args)
     on_data(trainer.eval_dataset, "evaluation data", args)
-    for split, digest in args.provenance.data.items():
-        ranks.require_same(ranks.gather(digest), f"{split} data")
+    digests = ranks.gather(args.provenance.data)
+    for split in sorted(set(digests[0]).intersection(*digests)):  # a node that is offline knows no commit
+        ranks.require_same([digest[split] for digest in digests], f"{split} data")
     reseed(args.seed)
     data = {"train": trainer.train_dataset, "validation": trainer.eval_dataset}
     code = [type(trainer), type(trainer.model), trainer.compute_loss_func, trainer.data_collator]

@@ -10,7 +10,7 @@ from transformers.trainer_callback import ExportableState
 from .. import private
 from ..console import log
 from ..distributed import ranks
-from ..storage import checkpoints, owned, run_folder, weights
+from ..storage import checkpoints, files, owned, run_folder, weights
 from ..storage.checkpoints import OPTIMIZER, SCALER, SCHEDULER, STATE
 from ..storage.identity import Identity
 from .state import RunState
@@ -25,6 +25,7 @@ class Checkpointer:
     def __init__(self, trainer: "Trainer") -> None:
         self.trainer, self.args = trainer, trainer.args
         self.resumable_step: int | None = None  # of the last checkpoint that holds the optimiser
+        self.model_files: list[str] | None = None  # in the output folder, once the model is saved there
 
     @property
     def best_step(self) -> int | None:
@@ -33,7 +34,7 @@ class Checkpointer:
 
     def start_anew(self, identity: Identity) -> RunState:
         self.trainer.state = TrainerState(stateful_callbacks=self._stateful_callbacks())
-        self.resumable_step = None
+        self.resumable_step = self.model_files = None
         return RunState(identity)
 
     def save(self, run: RunState, resumable: bool = False) -> None:
@@ -54,14 +55,14 @@ class Checkpointer:
             # With --save_on_each_node and a shared disk, a node before this one has written it.
             if args.should_save and (checkpoints.read_index(path) or {}).get("saved_at") != index["saved_at"]:
                 with checkpoints.new_checkpoint(path, index) as stage:
-                    self._write_model(stage, tensors, original_names=False)
+                    model_files = self._write_model(stage, tensors, original_names=False)
                     for name, value in objects.items():
                         checkpoints.save_object(value, stage / name)
                     state.save_to_json(str(stage / STATE))
+                if args.push_to_hub:
+                    trainer.publisher.push_checkpoint(path, model_files)
                 checkpoints.rotate(path.parent, args.save_total_limit, self.best_step)
         self.resumable_step = state.global_step if resumable else None
-        if args.push_to_hub:
-            private.start_upload(trainer, str(path))
 
     def restore(self, checkpoint: Path, identity: Identity) -> RunState:
         trainer, scaler = self.trainer, self.trainer.accelerator.scaler
@@ -93,17 +94,23 @@ class Checkpointer:
     def save_model(self, folder: Path) -> None:
         needed = self.trainer.is_fsdp_enabled or self.args.should_save
         tensors = weights.gather_weights(self.trainer.model) if needed else {}
+        names = []
         if self.args.should_save:
             with owned.new_files(folder, "model.safetensors", in_the_way=owned.model_files(folder)) as stage:
-                self._write_model(stage, tensors, original_names=True)
+                names = self._write_model(stage, tensors, original_names=True)
+        if folder.resolve() == self.args.output_path.resolve():
+            self.model_files = names
 
-    def _write_model(self, folder: Path, tensors: weights.Tensors, original_names: bool) -> None:
+    def _write_model(self, folder: Path, tensors: weights.Tensors, original_names: bool) -> list[str]:
+        """Returns the names of the files that make up the model and its tokenizer."""
         trainer = self.trainer
         weights.save_weights(trainer.model, tensors, folder, original_names)
         processor = trainer.processing_class or getattr(trainer.data_collator, "tokenizer", None)
         if processor is not None:
             processor.save_pretrained(folder)
+        names = [str(path.relative_to(folder)) for path in files.files_in(folder)]
         checkpoints.save_object(self.args, folder / "training_args.bin")
+        return names
 
     def _optimizer_files(self) -> dict[str, object]:
         trainer = self.trainer

@@ -15,13 +15,12 @@ from transformers.trainer_utils import EvalLoopOutput
 
 from .. import console
 from ..batching.loaders import Batch, EvalLoader
-from ..collate import count_tokens, to_device
+from ..collate import count_tokens
 from ..data import rows
 from ..data.rows import Rows
 from ..distributed import ranks
 from ..distributed.signals import Interrupted, StopRequest
 from ..errors import UserError
-from ..storage import weights
 from . import agreement, records
 from .losses import require_loss_func_was_used
 
@@ -80,27 +79,35 @@ class Evaluation:
         self, loader: EvalLoader, phase: str, loss_only: bool, ignore_keys: list[str] | None
     ) -> records.Store:
         trainer, args = self.trainer, self.args
-        model = trainer.preparation.for_evaluation()
         progress = console.Progress(args, phase, "inputs", loader.size)
         mine = records.Store(args.device)
-        for batch in self._until_stopped(loader.batches()):
-            inputs = to_device(batch.inputs, args)
-            loss, logits, labels = trainer.prediction_step(model, inputs, loss_only, ignore_keys=ignore_keys)
-            if loss is not None:
-                require_loss_func_was_used(trainer.compute_loss_func)
-            if not batch.is_filler:
-                if logits is not None and trainer.preprocess_logits_for_metrics is not None:
-                    logits = trainer.preprocess_logits_for_metrics(logits, labels)
-                wanted = "inputs" in args.include_for_metrics
-                main_input = batch.inputs[getattr(model, "main_input_name", "input_ids")] if wanted else None
-                loss, per_row = records.to_host((loss, (logits, labels, main_input)))
-                targets, tokens = trainer.targets_in(batch.inputs), count_tokens(batch.inputs)
-                mine.add(records.Record(batch.numbers, loss, targets, tokens, per_row))
-            progress.advance(len(batch.numbers) * ranks.world_size())
-            trainer.notify("on_prediction_step")
+        with trainer.preparation.for_evaluation() as model:
+            for batch in self._until_stopped(loader.batches()):
+                if record := self._record(model, batch, loss_only, ignore_keys):
+                    mine.add(record)
+                progress.advance(len(batch.numbers) * ranks.world_size())
+                trainer.notify("on_prediction_step")
         progress.close()
-        weights.reshard(model)
         return mine
+
+    def _record(
+        self, model: torch.nn.Module, batch: Batch, loss_only: bool, ignore_keys: list[str] | None
+    ) -> records.Record | None:
+        """One pass. Nothing that the model returned outlives this call."""
+        trainer = self.trainer
+        inputs = trainer.preparation.begin_pass(batch.inputs)
+        loss, logits, labels = trainer.prediction_step(model, inputs, loss_only, ignore_keys=ignore_keys)
+        if loss is not None:
+            require_loss_func_was_used(trainer.compute_loss_func)
+        if batch.is_filler:
+            return None
+        if logits is not None and trainer.preprocess_logits_for_metrics is not None:
+            logits = trainer.preprocess_logits_for_metrics(logits, labels)
+        wanted = "inputs" in self.args.include_for_metrics
+        main_input = batch.inputs[getattr(model, "main_input_name", "input_ids")] if wanted else None
+        loss, per_row = records.to_host((loss, (logits, labels, main_input)))
+        targets, tokens = trainer.targets_in(batch.inputs), count_tokens(batch.inputs)
+        return records.Record(batch.numbers, loss, targets, tokens, per_row)
 
     def _until_stopped(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         if self.stop is None:

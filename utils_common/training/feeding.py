@@ -6,7 +6,9 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import datasets
+from transformers.trainer_pt_utils import LayerWiseDummyOptimizer
 from transformers.trainer_utils import RemoveColumnsCollator
+from transformers.training_args import OptimizerNames
 
 from .. import anatomy
 from ..batching import batches
@@ -29,7 +31,7 @@ def train_loader(trainer: "Trainer", dataset: Rows) -> TrainLoader:
         loader.can_share = None
     elif may_split:
         # FSDP would gather the weights again for each pass, and a static graph wants equal steps.
-        whole = trainer.is_fsdp_enabled or trainer.args.ddp_static_graph
+        whole = trainer.is_fsdp_enabled or trainer.args.ddp_static_graph or updates_in_backward(trainer)
         loader.costs = batches.WHOLE_BATCHES if whole else _costs(trainer)
     return loader
 
@@ -40,6 +42,14 @@ def eval_loader(trainer: "Trainer", dataset: Rows) -> EvalLoader:
     )
     loader.in_lockstep, loader.all_columns, loader.costs = trainer.is_fsdp_enabled, dataset, _costs(trainer)
     return loader
+
+
+def updates_in_backward(trainer: "Trainer") -> bool:
+    """LOMO and the layer-wise optimisers would take each pass for a step."""
+    optimizer = getattr(trainer.optimizer, "optimizer", trainer.optimizer)
+    if optimizer is None:
+        return OptimizerNames(trainer.args.optim).value.endswith(("lomo", "layerwise"))
+    return isinstance(optimizer, LayerWiseDummyOptimizer) or hasattr(optimizer, "fused_backward")
 
 
 def extra_columns(trainer: "Trainer") -> set[str]:

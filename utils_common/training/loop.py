@@ -13,10 +13,12 @@ from transformers.trainer_utils import speed_metrics
 
 from .. import private
 from ..batching.loaders import Batch, TrainLoader, reseed
-from ..collate import count_tokens, to_device
+from ..collate import count_tokens
 from ..console import log
 from ..distributed import ranks
 from ..distributed.signals import Interrupted, StopRequest, exit_code
+from ..errors import UserError
+from .feeding import updates_in_backward
 from .losses import require_loss_func_was_used
 from .state import RunState
 from .tally import Tally
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
     from .trainer import Trainer
 
 FLOPS_A_WEIGHT = 6  # for one token: a multiply and an add forward, and twice that backward
+LEAST_LOSS_SCALE = 1.0  # below it, the gradient overflows even unscaled
 
 
 class StepReport(NamedTuple):
@@ -59,6 +62,7 @@ class Loop:
         self.flops_a_token = FLOPS_A_WEIGHT * get_model_param_count(trainer.model)
         self.length = loader.run_length()
         self.tally = Tally()
+        self.skipped_steps = 0
 
     def train(self) -> dict[str, float]:
         """Take the steps that are left, and return the whole run's metrics."""
@@ -112,6 +116,11 @@ class Loop:
         """Returns the gradient's norm, and the learning rate that was used."""
         trainer, args, state = self.trainer, self.args, self.state
         targets = [trainer.targets_in(batch.inputs) for batch in batches]
+        if (len(batches) > 1 or ranks.world_size() > 1) and updates_in_backward(trainer):
+            raise UserError(
+                "This optimiser updates the weights during the backward pass, so a step must be a single "
+                "pass: one process, no --gradient_accumulation_steps, and a model that takes padding."
+            )
         all_targets, all_tokens = self._agree_on_step(batches, targets)
         reseed(args.seed, state.global_step, ranks.rank())  # dropout depends on nothing that came before
         trainer.notify("on_step_begin")
@@ -130,7 +139,9 @@ class Loop:
         trainer.optimizer.step()
         trainer.notify("on_optimizer_step")
         rate = private.learning_rate(trainer)
-        if not _follows_metric(trainer.lr_scheduler) and not trainer.accelerator.optimizer_step_was_skipped:
+        if trainer.accelerator.optimizer_step_was_skipped:
+            self._note_overflow()
+        elif not _follows_metric(trainer.lr_scheduler):
             trainer.lr_scheduler.step()
         self.model.zero_grad()
 
@@ -168,13 +179,32 @@ class Loop:
         trainer, accelerator = self.trainer, self.trainer.accelerator
         trainer.current_gradient_accumulation_steps = 1 / share if share else math.inf  # the loss's divisor
         accelerator.sync_gradients = last
-        # FSDP would keep whole gradients if it skipped a reduction.
-        with nullcontext() if last or trainer.is_fsdp_enabled else accelerator.no_sync(self.model):
-            loss = trainer.training_step(self.model, to_device(batch.inputs, self.args), targets or 1)
+        # Skipping a reduction would make FSDP keep whole gradients, and a static graph fail.
+        reduces = last or trainer.is_fsdp_enabled or self.args.ddp_static_graph
+        copies = trainer.preparation.is_compiled and not last
+        unset = [weight for weight in self.model.parameters() if weight.grad is None] if copies else []
+        with nullcontext() if reduces else accelerator.no_sync(self.model):
+            loss = trainer.training_step(
+                self.model, trainer.preparation.begin_pass(batch.inputs), targets or 1
+            )
+        for weight in unset:  # a first gradient lies in a CUDA graph's buffer, which the next pass reuses
+            if weight.grad is not None:
+                weight.grad = weight.grad.clone()
         require_loss_func_was_used(trainer.compute_loss_func)
         if not last:
             trainer.notify("on_substep_end")
         return loss
+
+    def _note_overflow(self) -> None:
+        """fp16 skips a few steps while its loss scale settles. A scale that only falls trains nothing."""
+        self.skipped_steps += 1
+        scale, step = self.trainer.accelerator.scaler.get_scale(), self.state.global_step + 1
+        if scale < LEAST_LOSS_SCALE or (self.skipped_steps == self.state.max_steps and not self.args.dry_run):
+            raise UserError(
+                f"Training stopped at step {step}: the gradient has overflowed in {self.skipped_steps} "
+                f"steps, which were skipped, and the fp16 loss scale is down to {scale:g}. Use --bf16, or "
+                "full precision."
+            )
 
     # After a step
 

@@ -1,7 +1,7 @@
 """Getting a model ready to run: compilation, mixed precision, DDP, FSDP and the stock Trainer's extras."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, cast
 
 import torch
@@ -13,7 +13,7 @@ from transformers.integrations.neftune import activate_neftune, deactivate_neftu
 from transformers.trainer_utils import align_special_tokens
 
 from .. import private
-from ..collate import PadCollator
+from ..collate import Inputs, PadCollator, to_device
 from ..data import rows
 from ..distributed import ranks
 from ..errors import UserError
@@ -29,6 +29,7 @@ class Preparation:
         self.trainer, self.args = trainer, trainer.args
         self.done = False  # whether accelerate has had the model
         self.traits = probes.Traits()
+        self.is_compiled = False
 
     def adopt_model(self) -> None:
         """What each new model needs, whether it will train or only be scored."""
@@ -43,6 +44,7 @@ class Preparation:
             )
         if args.torch_compile and not hasattr(trainer.model, private.COMPILED):
             trainer.model.compile(backend=args.torch_compile_backend, mode=args.torch_compile_mode)
+        self.is_compiled = trainer.is_compiled
         if trainer.is_fsdp_enabled:
             self._choose_fsdp_units()
 
@@ -150,9 +152,16 @@ class Preparation:
         if DebugOption.UNDERFLOW_OVERFLOW in args.debug:
             DebugUnderflowOverflow(model)
 
-    def for_evaluation(self) -> torch.nn.Module:
+    def begin_pass(self, inputs: Inputs) -> Inputs:
+        """From here on, CUDA graphs may overwrite all that the last pass returned."""
+        if self.is_compiled:
+            torch.compiler.cudagraph_mark_step_begin()
+        return to_device(inputs, self.args.device)
+
+    @contextmanager
+    def for_evaluation(self) -> Iterator[torch.nn.Module]:
         """The model, with autocast and sharding but outside DDP, whose forward pass is a collective."""
-        trainer, args = self.trainer, self.args
+        trainer = self.trainer
         if not self.done:
             if trainer.is_fsdp_enabled:
                 trainer.accelerator.prepare(trainer.model)
@@ -161,13 +170,22 @@ class Preparation:
             for model in (trainer.model, weights.unwrap(trainer.model)):
                 private.forget_preparation(model)  # or a later train() would let the ranks drift apart
             self.done = True
-        if not trainer.is_in_train and (args.fp16_full_eval or args.bf16_full_eval):
-            trainer.model.to(args.device, torch.float16 if args.fp16_full_eval else torch.bfloat16)
         if trainer.run_state is not None:
             weights.share_buffers(trainer.model)
         if callable(getattr(trainer.optimizer, "eval", None)):
             trainer.optimizer.eval()  # schedule-free optimisers keep two sets of weights
-        return trainer.model.eval()
+        with self._full_eval_precision():
+            yield trainer.model.eval()
+            weights.reshard(trainer.model)
+
+    def _full_eval_precision(self) -> AbstractContextManager:
+        args = self.args
+        if self.trainer.is_in_train or not (args.fp16_full_eval or args.bf16_full_eval):
+            return nullcontext()
+        dtype = torch.float16 if args.fp16_full_eval else torch.bfloat16
+        if self.trainer.is_fsdp_enabled:  # shards cannot change their type
+            return torch.autocast(args.device.type, dtype)
+        return weights.cast_for_a_while(self.trainer.model, dtype)
 
 
 def insist_on_fsdp(trainer: "Trainer") -> None:

@@ -1,6 +1,9 @@
 """transformers.Trainer, with one score and one model on any number of ranks."""
 
 import functools
+import inspect
+import math
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -21,13 +24,14 @@ from ..data.rows import Rows
 from ..distributed import ranks, signals
 from ..errors import UserError
 from ..reporting import outputs
-from ..reporting.reporter import Reporter, logged_at_this_step
+from ..reporting.reporter import Reporter, logged_at_this_step, without_predict_listeners
 from ..storage import identity, run_folder, weights
 from . import agreement, feeding, losses
 from .checkpointer import Checkpointer
 from .evaluation import Evaluation
 from .loop import Loop
 from .preparation import Preparation, insist_on_fsdp
+from .publisher import Publisher
 from .records import Tree
 from .state import RunState
 
@@ -99,6 +103,7 @@ class Trainer(transformers.Trainer):
         self.reporter = Reporter(args)
         self.board = self.reporter.board
         self.output = outputs.OutputFolder(args, getattr(inner, "name_or_path", ""))
+        self.publisher = Publisher(self)
         self.run_state: RunState | None = None  # until `train` is called
         self._in_job = False
         self.preparation.adopt_model()
@@ -199,7 +204,6 @@ class Trainer(transformers.Trainer):
                 if args.load_best_model_at_end:
                     self.checkpointer.load_best()
                 self.notify("on_train_end")
-                private.finish_uploads(self)
         if not self._in_job:
             run_folder.mark_finished(args, self.checkpointer.best_step)
         return TrainOutput(self.state.global_step, metrics["train_loss"], metrics)
@@ -264,10 +268,18 @@ class Trainer(transformers.Trainer):
         metric_key_prefix: str = "test",
         metric_key_suffix: str = "",
     ) -> PredictionOutput:
-        output = super().predict(test_dataset, ignore_keys, metric_key_prefix)
-        metrics = {key + metric_key_suffix: value for key, value in (output.metrics or {}).items()}
-        self.log(dict(metrics))
-        return output._replace(metrics=metrics)
+        """As the stock method, but the scores also reach the log, and each callback gets them once."""
+        private.memory_tracker(self).start()
+        loader, started = self.get_test_dataloader(test_dataset), time.time()
+        output = self.evaluation_loop(loader, "Prediction", None, ignore_keys, metric_key_prefix)
+        steps = math.ceil(output.num_samples / (self.args.eval_batch_size * self.args.world_size))
+        metrics = output.metrics | speed_metrics(metric_key_prefix, started, output.num_samples, steps)
+        metrics = {key + metric_key_suffix: value for key, value in metrics.items()}
+        self.control = self.callback_handler.on_predict(self.args, self.state, self.control, metrics)
+        private.memory_tracker(self).stop_and_update_metrics(metrics)
+        with without_predict_listeners(self.callback_handler):
+            self.log(dict(metrics))
+        return PredictionOutput(output.predictions, output.label_ids, metrics)
 
     # Outputs
 
@@ -290,8 +302,9 @@ class Trainer(transformers.Trainer):
                 self.output.take()
                 yield
                 if self.run_state is not None and task is not None:
-                    base = self.args.provenance.settings.get("model_name_or_path")
-                    self.publish(finetuned_from=base, tasks=task)
+                    self.publish(tasks=task)
+                with ranks.patiently():
+                    self.publisher.wait()
             if self.run_state is not None:
                 run_folder.mark_finished(self.args, self.checkpointer.best_step)
         finally:
@@ -302,7 +315,7 @@ class Trainer(transformers.Trainer):
     def train_and_save(self, samples: int | None = None) -> None:
         """Train, and save the model, the log and the training metrics. `samples` counts the user's rows."""
         metrics = self.train().metrics
-        self.save_model()
+        self.save_model(_internal_call=self._in_job)  # a job uploads it at its end
         self.save_state()
         self.save_metrics("train", metrics | {"train_samples": samples})
 
@@ -310,8 +323,8 @@ class Trainer(transformers.Trainer):
         folder = Path(output_dir or self.args.output_path)
         with self.output.saving_model(folder, is_final=self.run_state is not None and not self.is_in_train):
             self.checkpointer.save_model(folder)
-        if self.args.push_to_hub and not _internal_call:
-            self.push_to_hub()
+        if self.args.push_to_hub and not _internal_call and folder == self.args.output_path:
+            self.publisher.push("Model save")
 
     def save_state(self) -> None:
         self.output.write_state(self.state)
@@ -320,11 +333,30 @@ class Trainer(transformers.Trainer):
         self.output.write_results(split, metrics, combined)
 
     def create_model_card(self, *details: Any, **keywords: Any) -> None:
-        self.output.write_model_card(self, *details, **keywords)
+        given = inspect.signature(super().create_model_card).bind(*details, **keywords)
+        self.output.write_model_card(self.publisher.card(**given.arguments))
+
+    def push_to_hub(
+        self,
+        commit_message: str | None = "End of training",
+        blocking: bool = True,
+        token: str | None = None,
+        revision: str | None = None,
+        private: bool | None = None,
+        **card: Any,
+    ) -> Any:
+        """Save the model, and upload it with its card and scores. Inside `job()`, the block's end waits."""
+        if self.hub_model_id is None:
+            self.init_hf_repo(token, private)
+        self.save_model(_internal_call=True)
+        upload = self.publisher.push(commit_message, token, revision, **card)
+        return self.publisher.wait() if blocking and not self._in_job else upload
 
     def publish(self, **card: Any) -> None:
-        """Write the model card and, with --push_to_hub, upload the output folder."""
-        if self.args.push_to_hub:
-            self.push_to_hub(**card)
-        else:
+        """Write the model card and, with --push_to_hub, upload the model that was saved."""
+        if not self.args.push_to_hub:
             self.create_model_card(**card)
+        elif self._in_job and self.checkpointer.model_files is not None:
+            self.publisher.push("End of training", **card)
+        else:
+            self.push_to_hub(**card)

@@ -1,0 +1,37 @@
+"""Which device a rank gets, checked before the libraries find out the hard way."""
+
+import os
+import socket
+
+import torch
+
+from ..errors import UserError
+from . import ranks
+
+
+def must_use_cpu() -> bool:
+    """accelerate forms one job on CPUs only when told to use them."""
+    if torch.cuda.is_available():
+        return False
+    other = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+    if other is not None and ranks.launched():
+        raise UserError(
+            f"This machine has an accelerator of the kind {other.type}, and a job of several processes runs "
+            "only on CUDA GPUs or on CPUs. Launch with plain python to use it, or add --use_cpu."
+        )
+    return other is None
+
+
+def check_gpus() -> None:
+    """NCCL needs a card for each rank. Over gloo, ranks may share one."""
+    count = torch.cuda.device_count()
+    if ranks.local_rank() >= count:
+        os.environ["ACCELERATE_BYPASS_DEVICE_MAP"] = "true"  # or DDP is told to use the card of that number
+    # A scheduler may show each rank a single card, and a different one.
+    node = socket.gethostname(), ranks.rank() - ranks.local_rank()
+    cards = ranks.gather((node, os.getenv("CUDA_VISIBLE_DEVICES"), ranks.local_rank() % count))
+    if len(set(cards)) < len(cards) and ranks.backend_for(torch.device("cuda")) == "nccl":
+        raise UserError(
+            f"There are more processes than GPUs: {len(cards)} for {len(set(cards))}. Lower "
+            "--nproc_per_node, let them share a card with --ddp_backend gloo, or add --use_cpu."
+        )
