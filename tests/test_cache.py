@@ -17,7 +17,9 @@ def tokenisings(tmp_path, name, command, ranks=2, **options):
     """The ranks that tokenised, once for each time that they did."""
     diary = tmp_path / "diary"
     diary.write_text("")
-    command = f"--cache_dir {tmp_path}/cache --do_eval --output_dir {tmp_path}/out {command}"
+    command = (
+        f"--cache_dir {tmp_path}/cache --do_eval --allow_random_head --output_dir {tmp_path}/out {command}"
+    )
     script(name, command, ranks, before=partial(count_tokenising, diary), **options).ok()
     return diary.read_text().split()
 

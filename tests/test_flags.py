@@ -79,6 +79,7 @@ def count_gpus_used():
 
     torch.cuda.device_count = lambda: 2
     torch.accelerator.is_available = lambda: True
+    torch.accelerator.current_accelerator = lambda *_, **__: torch.device("cpu")
     return TrainingArguments(per_device_eval_batch_size=8).eval_batch_size
 
 
@@ -179,7 +180,8 @@ def test_the_hub_is_asked_for_the_full_name(models, tmp_path, task, extra, asked
 def test_a_metric_module_runs_on_several_ranks(flags, tmp_path):
     script(
         "glue",
-        f"{flags('glue')} --do_eval --metric {SAMPLES.parent}/error_rate.py --output_dir {tmp_path}",
+        f"{flags('glue')} --do_eval --allow_random_head --metric {SAMPLES.parent}/error_rate.py "
+        f"--output_dir {tmp_path}",
         3,
     ).ok()
     scores = results(tmp_path)

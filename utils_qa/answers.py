@@ -70,7 +70,7 @@ def exact_places(answer: Answer, context: str) -> tuple[int | None, int | None]:
     return plain, utf16
 
 
-def locate(answer: Answer, context: str, counts_utf16: Callable[[], bool]) -> int | None:
+def locate(answer: Answer, context: str, counts_utf16: Callable[[], bool] = lambda: False) -> int | None:
     """The match at the answer's offset, or the nearest. With no offset, the first that is not inside a word.
 
     Where the offset fits in either unit, `counts_utf16` says which the rest of the data uses.

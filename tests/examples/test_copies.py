@@ -79,6 +79,7 @@ def test_a_documents_weight_reaches_its_tokens(models, tmp_path, extra):
 def test_a_questions_weight_reaches_its_windows(flags, tmp_path):
     rows = [{"question": "what", "context": " ".join(TEXTS * 4), "answer": "soup", "weight": 0.25}]
     command = f"{flags('qa')} {write_rows(tmp_path / 'rows.jsonl', rows)} --do_eval --output_dir {tmp_path}"
+    command += " --allow_random_head"
     script(edit_from_the_docs("qa", tmp_path / "mine.py"), f"{command}/light").ok()
     script("qa", f"{command}/plain").ok()
     assert results(tmp_path / "light")["eval_loss"] == pytest.approx(
@@ -96,7 +97,7 @@ def test_a_title_is_joined_to_the_text(flags, models, tmp_path, task, column):
     first_line = {"glue": "    texts = [", "qa": "    pairs = ", "clm": "    encoded = "}[task]
     join = f"    batch[{column!r}] = [(a or '') + b for a, b in zip(batch['title'], batch[{column!r}])]\n"
     copy = edited(task, tmp_path / "mine.py", first_line, join + first_line)
-    command = f"{flags(task, models / 'unnamed' if task == 'glue' else None)} --do_eval"
+    command = f"{flags(task, models / 'unnamed' if task == 'glue' else None)} --do_eval --allow_random_head"
     script(copy, f"{command} {write_rows(tmp_path / 'a.jsonl', apart)} --output_dir {tmp_path}/apart").ok()
     command += f" {write_rows(tmp_path / 'b.jsonl', joined)} --output_dir {tmp_path}/joined"
     script(task, command).ok()
@@ -113,6 +114,7 @@ def test_a_question_has_its_articles_title_and_a_moved_answer_is_noticed(flags, 
         "    batch['context'] = [f'{a}: {b}' for a, b in zip(batch['title'], batch['context'])]\n    pairs = "
     )
     command = f"{flags('qa')} {write_rows(tmp_path / 'a.jsonl', [article])} --do_eval --output_dir {tmp_path}"
+    command += " --allow_random_head"
     script(edited("qa", tmp_path / "mine.py", "    pairs = ", join), command).refused("`answer_starts`")
 
 

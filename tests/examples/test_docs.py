@@ -34,6 +34,7 @@ def test_each_layout_loads(flags, tmp_path, number, task, extra, rows):
     kind, content = LAYOUTS[number]
     path = tmp_path / f"rows.{kind}"
     path.write_text(content)
+    extra += " --allow_random_head"
     script(task, f"{flags(task)} --do_eval --validation_file {path} {extra} --output_dir {tmp_path}").ok()
     assert results(tmp_path)["eval_samples"] == rows
 

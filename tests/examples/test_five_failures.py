@@ -61,7 +61,7 @@ def test_f2_a_stream_is_scored_once_also_during_training(tmp_path, kind, ranks, 
 
 @pytest.mark.cpu
 def test_f3_max_eval_samples_keeps_every_window_of_its_questions(flags, tmp_path):
-    base = f"{flags('qa')} --do_eval --per_device_eval_batch_size 1"
+    base = f"{flags('qa')} --do_eval --allow_random_head --per_device_eval_batch_size 1"
     script("qa", f"{base} --output_dir {tmp_path}/all").ok()
     job = script("qa", f"{base} --max_eval_samples 23 --output_dir {tmp_path}/cut", ranks=2).ok()
     assert "23 questions, in 23 windows" not in job.log

@@ -109,7 +109,7 @@ def test_the_card_has_the_facts_and_its_snippet_runs_the_trained_model(tmp_path,
 
 
 def stand_in_for_a_stream(commit="a" * 40, fault=None):
-    """An endless stream that does not know its size. Returns what it was asked, and each row that was read."""
+    """An endless stream that does not know its size. Returns what was asked and read."""
     seen = []
 
     def rows():
@@ -132,7 +132,8 @@ def stand_in_for_a_stream(commit="a" * 40, fault=None):
 
 
 def test_a_stream_is_pinned_to_its_commit_and_never_read_through(models, tmp_path):
-    data = "--dataset_name wikitext --dataset_revision v2 --streaming --block_size 64 --train_sampling_strategy sequential"
+    data = "--dataset_name wikitext --dataset_revision v2 --streaming --block_size 64"
+    data += " --train_sampling_strategy sequential"
     command = f"--model_name_or_path {models}/gpt2 {data} {TRAIN} --output_dir out"
     (tmp_path / "wikitext").mkdir()
     script("clm", command, before=partial(stand_in_for_a_stream, fault=faults.kill), cwd=tmp_path)

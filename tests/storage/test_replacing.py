@@ -147,7 +147,7 @@ def test_other_peoples_files_are_moved_aside_and_never_destroyed(train, tmp_path
 
 
 def test_a_baselines_results_do_not_stay_beside_a_trained_model(train, flags, tmp_path):
-    baseline = f"{flags('glue')} --do_predict --test_file {SAMPLES}/reviews_dev.csv"
+    baseline = f"{flags('glue')} --allow_random_head --do_predict --test_file {SAMPLES}/reviews_dev.csv"
     script("glue", f"{baseline} --labels negative,positive --output_dir {tmp_path}/out").ok()
     before = results(tmp_path / "out")
     log = train("--do_eval").ok().log

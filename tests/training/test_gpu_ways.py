@@ -72,6 +72,7 @@ def train_with_overflows(folder, steps):
     trainer.train()
 
 
+@pytest.mark.cpu  # a GPU looks only every 16 steps
 @pytest.mark.parametrize(("steps", "stop"), [(40, 17), (5, 5)])
 def test_a_run_whose_steps_all_overflow_stops(tmp_path, steps, stop):
     job = spawn(2, train_with_overflows, tmp_path, steps)

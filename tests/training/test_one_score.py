@@ -23,7 +23,9 @@ def test_results_are_identical_on_one_to_four_ranks(flags, tmp_path, task):
     outputs = []
     for ranks in (1, 2, 3, 4):
         folder = tmp_path / str(ranks)
-        script(task, f"{flags(task)} --do_eval {PREDICT[task]} --output_dir {folder}", ranks).ok()
+        script(
+            task, f"{flags(task)} --do_eval --allow_random_head {PREDICT[task]} --output_dir {folder}", ranks
+        ).ok()
         written = [*folder.glob("*predictions.json*"), *folder.glob("predict_results*.txt")]
         assert len(written) == {"glue": 2, "qa": 4, "clm": 0}[task]
         outputs.append((results(folder), {path.name: path.read_bytes() for path in written}))
@@ -39,7 +41,9 @@ def test_metrics_agree_across_batch_sizes_workers_and_drop_last(flags, tmp_path,
         (1, f"--per_device_eval_batch_size 64 --eval_accumulation_steps 2 {padding}"),
     ]
     for number, (ranks, way) in enumerate(ways):
-        script(task, f"{flags(task)} --do_eval {way} --output_dir {tmp_path}/{number}", ranks).ok()
+        script(
+            task, f"{flags(task)} --do_eval --allow_random_head {way} --output_dir {tmp_path}/{number}", ranks
+        ).ok()
         # Perplexity is in the thousands here, and float32 has seven digits.
         assert results(tmp_path / str(number)) == pytest.approx(results(tmp_path / "0"), abs=1e-5, rel=1e-6)
 

@@ -27,7 +27,6 @@ if TYPE_CHECKING:
     from .trainer import Trainer
 
 FLOPS_A_WEIGHT = 6  # for one token: a multiply and an add forward, and twice that backward
-LEAST_LOSS_SCALE = 1.0  # below it, the gradient overflows even unscaled
 
 
 class StepReport(NamedTuple):
@@ -62,7 +61,6 @@ class Loop:
         self.flops_a_token = FLOPS_A_WEIGHT * get_model_param_count(trainer.model)
         self.length = loader.run_length()
         self.tally = Tally()
-        self.skipped_steps = 0
 
     def train(self) -> dict[str, float]:
         """Take the steps that are left, and return the whole run's metrics."""
@@ -139,9 +137,7 @@ class Loop:
         trainer.optimizer.step()
         trainer.notify("on_optimizer_step")
         rate = private.learning_rate(trainer)
-        if trainer.accelerator.optimizer_step_was_skipped:
-            self._note_overflow()
-        elif not _follows_metric(trainer.lr_scheduler):
+        if not _follows_metric(trainer.lr_scheduler) and not trainer.accelerator.optimizer_step_was_skipped:
             trainer.lr_scheduler.step()
         self.model.zero_grad()
 
@@ -195,21 +191,13 @@ class Loop:
             trainer.notify("on_substep_end")
         return loss
 
-    def _note_overflow(self) -> None:
-        """fp16 skips a few steps while its loss scale settles. A scale that only falls trains nothing."""
-        self.skipped_steps += 1
-        scale, step = self.trainer.accelerator.scaler.get_scale(), self.state.global_step + 1
-        if scale < LEAST_LOSS_SCALE or (self.skipped_steps == self.state.max_steps and not self.args.dry_run):
-            raise UserError(
-                f"Training stopped at step {step}: the gradient has overflowed in {self.skipped_steps} "
-                f"steps, which were skipped, and the fp16 loss scale is down to {scale:g}. Use --bf16, or "
-                "full precision."
-            )
-
     # After a step
 
     def _settle(self) -> None:
-        self.run.unlogged_loss += self.tally.settle(loss_scaling=self.trainer.accelerator.scaler is not None)
+        scaler = self.trainer.accelerator.scaler
+        self.run.unlogged_loss += self.tally.settle(loss_scaling=scaler is not None)
+        if scaler is not None and not self.args.dry_run:
+            self.tally.require_progress(scaler.get_scale(), self.state.global_step, self.state.max_steps)
 
     def _log(self, grad_norm: torch.Tensor, rate: float) -> None:
         loss = self.run.take_loss_to_log(self.state.global_step)

@@ -174,7 +174,7 @@ def uses_every_weight(model: nn.Module) -> bool:
     if not _reads_tokens(inner) or not type(inner).__module__.startswith("transformers."):
         return False
     settings = vars(inner.config.get_text_config())
-    may_skip = any(value for name, value in settings.items() if "layerdrop" in name or "expert" in name)
+    may_skip = any(settings[name] for name in settings if "layerdrop" in name or name.endswith("_experts"))
     if may_skip or not (model is inner or weights.is_peft(model)):
         return False
     with _probing(inner), torch.enable_grad():

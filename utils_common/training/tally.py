@@ -9,6 +9,7 @@ from ..distributed import ranks
 from ..errors import UserError
 
 STEPS_BETWEEN_GPU_READS = 16
+LEAST_LOSS_SCALE = 1.0  # below it, the gradient overflows even unscaled
 
 
 @dataclass
@@ -16,6 +17,7 @@ class Tally:
     """Holds each step's loss on the device for a while, because reading it makes the host wait."""
 
     pending: list[tuple[int, torch.Tensor]] = field(default_factory=list)
+    overflows: int = 0  # steps that fp16 has skipped
 
     def add(self, step: int, loss_share: torch.Tensor, grad_norm: torch.Tensor) -> None:
         self.pending.append(
@@ -42,4 +44,14 @@ class Tally:
                     "--bf16 in place of --fp16."
                 )
             total += loss
+            self.overflows += not math.isfinite(grad_norm)
         return total
+
+    def require_progress(self, loss_scale: float, step: int, steps: int) -> None:
+        """fp16 skips a few steps while its loss scale settles. A scale that only falls trains nothing."""
+        if loss_scale < LEAST_LOSS_SCALE or self.overflows == steps:
+            raise UserError(
+                f"Training stopped at step {step}: the gradient has overflowed in {self.overflows} steps, "
+                f"which were skipped, and the fp16 loss scale is down to {loss_scale:g}. Use --bf16, or "
+                "full precision."
+            )
