@@ -1,11 +1,12 @@
-"""Fine-tune or train a causal language model, and measure its perplexity.
+"""Fine-tune or train a causal language model, on plain text or on conversations.
 
     torchrun --nproc_per_node 2 examples/run_clm.py --model_name_or_path distilbert/distilgpt2 \\
         --train_file examples/data/logbook_train.txt --validation_file examples/data/logbook_dev.txt \\
         --do_train --do_eval --block_size 64 --output_dir outputs/logbook
 
 For WikiText, give --dataset_name Salesforce/wikitext --dataset_config_name wikitext-2-raw-v1
-in place of the two files.
+in place of the two files. For conversations, give examples/data/chat_train.jsonl and chat_dev.jsonl
+and a model with a chat template, such as HuggingFaceTB/SmolLM2-135M-Instruct, and no --block_size.
 """
 
 from torch import Tensor, nn
@@ -32,6 +33,15 @@ def tokenize(batch: Batch, tokenizer: Tokenizer, rows_are_documents: bool) -> di
     return utils_clm.tokenize_pieces(batch, tokenizer, rows_are_documents, encoded)
 
 
+def edit_chat(row: dict) -> dict:
+    """A conversation before its template renders it: `messages`, `tools` and your file's other columns.
+
+    Whatever the file's layout, each message has a `role` and a `content`. The loss is on the assistant's
+    turns, except those with a `weight` of 0.
+    """
+    return row
+
+
 class MyTrainer(ClmTrainer):
     extra_columns = ()  # columns added to `encoded` that the loss takes and the model does not
     loss_is_plain_mean = True  # no block's loss depends on another, so a step may be split by length
@@ -51,36 +61,52 @@ def main() -> None:
         cache = Cache(model_args, data_args)
         corpora = utils_clm.find_corpora(data_args, model_args, args, cache)
         tokenizer = models.load_tokenizer(model_args)
+        chat = utils_clm.make_chat(corpora, tokenizer, data_args, args)
         config = utils_clm.make_config(model_args, tokenizer)
-        size = utils_clm.choose_block_size(data_args, config)
-        blocks = {
-            split: utils_clm.make_blocks(split, corpus, tokenize, tokenizer, size, data_args, args, cache)
-            for split, corpus in corpora.items()
-        }
+        rows = {}
+        for split, corpus in corpora.items():
+            if isinstance(corpus, utils_clm.Conversations):
+                rows[split] = utils_clm.make_chat_rows(
+                    split, corpus, edit_chat, chat, config, data_args, args, cache
+                )
+            else:
+                size = utils_clm.choose_block_size(data_args, config)
+                rows[split] = utils_clm.make_blocks(
+                    split, corpus, tokenize, tokenizer, size, data_args, args, cache
+                )
         extra_metrics = ExtraMetrics(metric_args, model_args)
+        unlearnt = chat.unlearnt_tokens if chat else None
         model = models.load_model(
-            AutoModelForCausalLM, config, model_args, args, tokenizer, dtype=model_args.dtype
+            AutoModelForCausalLM, config, model_args, args, tokenizer, unlearnt, dtype=model_args.dtype
         )
 
+    def score_answers(generations: list[str], references: list[str]) -> dict[str, float]:
+        return extra_metrics.add_to(utils_clm.exact_match(generations, references), generations, references)
+
     def compute_metrics(result: EvalPrediction) -> dict[str, float]:
-        scores = utils_clm.score(result.predictions)
+        sums = result.predictions
+        scores = utils_clm.score(sums)
+        if data_args.predict_with_generate:
+            return scores | score_answers(sums["generations"], result.label_ids)
         if not extra_metrics.modules:
             return scores
-        return extra_metrics.add_to(scores, *utils_clm.scored_tokens(result.predictions, result.label_ids))
+        return extra_metrics.add_to(scores, *utils_clm.scored_tokens(sums, result.label_ids))
 
     tokenizer.padding_side = "right"
     trainer = MyTrainer(
         model=model,
         args=args,
         data_collator=PadCollator(pad_token_id=0),  # no token sees what follows it, so any id will do
-        train_dataset=blocks.get("train"),
-        eval_dataset=blocks.get("validation"),
+        train_dataset=rows.get("train"),
+        eval_dataset=rows.get("validation"),
         processing_class=tokenizer,
         compute_metrics=compute_metrics,
+        chat=chat,
+        data_args=data_args,
         keep_tokens=bool(extra_metrics.modules),
     )
     if args.dry_run:
-        dry_run(trainer, blocks)
+        dry_run(trainer, rows)
         return
 
     with trainer.job("text-generation"):
@@ -88,6 +114,8 @@ def main() -> None:
             trainer.train_and_save(samples=corpora["train"].size)
         if args.do_eval:
             utils_clm.save_scores(trainer, trainer.evaluate())
+        if args.do_predict:
+            trainer.answerer.predict(rows["test"], score_answers)
 
 
 if __name__ == "__main__":

@@ -5,10 +5,11 @@ from functools import partial
 
 import pytest
 
-from tests.helpers import faults
+from tests.helpers import chats, faults
 from tests.helpers.compiled import MODES, check_compiled_run
 from tests.helpers.launch import (
     GPUS,
+    SAMPLES,
     commands,
     placement,
     read,
@@ -105,3 +106,14 @@ def test_one_ranks_failure_ends_the_job(flags, tmp_path, fault):
     job = script("glue", f"{flags('glue')} {BEST} --output_dir {tmp_path}", 2, before=before)
     assert 0 not in job.codes and job.seconds_apart < 30
     assert not read(tmp_path / "run_record.json")["finished"]
+
+
+def test_chat_lora_generation_and_merging(tmp_path):
+    data = " ".join(f"--{split}_file {SAMPLES}/chat_dev.jsonl" for split in ("train", "validation", "test"))
+    command = f"{data} --do_eval --do_predict --max_new_tokens 8 --output_dir {tmp_path}"
+    lora = f"{BEST} --use_peft --merge_adapter --learning_rate 0.01"
+    script("clm", f"--model_name_or_path {chats.save(tmp_path / 'base')} {lora} {command}/two", 2).ok()
+    script("clm", f"--model_name_or_path {tmp_path}/two/merged {command}/one").ok()
+    one, two = (tmp_path / name for name in ("one", "two"))
+    assert results(one)["eval_loss"] == pytest.approx(results(two)["eval_loss"], abs=1e-4)
+    assert (one / "predict_predictions.jsonl").read_text() == (two / "predict_predictions.jsonl").read_text()

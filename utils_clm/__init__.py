@@ -1,20 +1,27 @@
-"""Causal language modelling: documents, packing, scoring windows and perplexity."""
+"""Causal language modelling: documents, packing, conversations, perplexity and generation."""
 
 from .blocks import make_blocks
+from .chat.answers import exact_match
+from .chat.layouts import Conversations
+from .chat.rows import make_chat, make_chat_rows
 from .configs import choose_block_size, make_config
-from .corpus import find_corpora
 from .flags import ClmDataArguments, ClmModelArguments
 from .packing import tokenize_pieces
 from .scores import save_scores, score, scored_tokens
+from .splits import find_corpora
 from .trainer import ClmTrainer
 
 __all__ = [
     "ClmDataArguments",
     "ClmModelArguments",
     "ClmTrainer",
+    "Conversations",
     "choose_block_size",
+    "exact_match",
     "find_corpora",
     "make_blocks",
+    "make_chat",
+    "make_chat_rows",
     "make_config",
     "save_scores",
     "score",

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import datasets
 import numpy as np
@@ -36,13 +37,18 @@ def make_blocks(
     args: TrainingArguments,
     cache: Cache,
 ) -> Rows:
+    if not isinstance(corpus, Corpus):
+        raise UserError(
+            f"{corpus.source.name} holds prompts or conversations, which this copy of run_clm.py does not "
+            "take. Copy it anew or, for plain text, give --text_column_name."
+        )
     lengths.note(tokenizer, block_size=size)
     stride = size if split == "train" else data_args.eval_stride or size
     settings = {"tokenizer": tokenizer, "rows_are_documents": corpus.rows_are_documents}
     if data_args.streaming:
-        shuffles = split == "train" and args.train_sampling_strategy == "random"
-        seed = (args.seed if args.data_seed is None else args.data_seed) if shuffles else None
-        return BlockStream(corpus, tokenize, settings, size, stride, seed)
+        return BlockStream(
+            partial(_streamed, corpus, tokenize, settings, size, stride), shuffle_seed(split, args)
+        )
     tokens = cache.map(tokenize, cache.rows(_pieces, PIECES, corpus=corpus), **settings)
     added = dict.fromkeys(added_columns(tokens.column_names), NUMBERS)
     blocks = cache.rows(_blocks, datasets.Features(BLOCKS | added), tokens=tokens, size=size, stride=stride)
@@ -64,13 +70,20 @@ def _as_rows(batch: dict[str, list]) -> Iterator[dict]:
     return (dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True))
 
 
+def shuffle_seed(split: str, args: TrainingArguments) -> int | None:
+    if split != "train" or args.train_sampling_strategy != "random":
+        return None
+    return args.seed if args.data_seed is None else args.data_seed
+
+
+def _streamed(corpus: Corpus, tokenize: Callable, settings: dict, size: int, stride: int) -> Iterator[dict]:
+    batches = (tokenize(batch, **settings) for batch in _batches(corpus))
+    return pack((row for batch in batches for row in _as_rows(batch)), size, stride)
+
+
 @dataclass
 class BlockStream(torch.utils.data.IterableDataset):
-    corpus: Corpus
-    tokenize: Callable[..., dict[str, list]]
-    settings: dict
-    size: int
-    stride: int
+    read: Callable[[], Iterator[dict]]
     seed: int | None  # None keeps the blocks in order
     epoch: int = 0
 
@@ -78,8 +91,7 @@ class BlockStream(torch.utils.data.IterableDataset):
         self.epoch = epoch
 
     def __iter__(self) -> Iterator[dict]:
-        batches = (self.tokenize(batch, **self.settings) for batch in _batches(self.corpus))
-        blocks = pack((row for batch in batches for row in _as_rows(batch)), self.size, self.stride)
+        blocks = self.read()
         if self.seed is None:
             return blocks
         random = np.random.default_rng([self.seed, self.epoch])

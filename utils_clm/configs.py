@@ -38,13 +38,11 @@ def make_config(
         raise UserError(f"--model_type or --config_overrides: {str(error)[:200]}") from None
 
 
-def choose_block_size(data_args: ClmDataArguments, config: transformers.PreTrainedConfig) -> int:
+def choose_block_size(
+    data_args: ClmDataArguments, config: transformers.PreTrainedConfig, usual: int = USUAL_BLOCK_SIZE
+) -> int:
     positions = anatomy.position_limit(config)
-    size = (
-        min(USUAL_BLOCK_SIZE, positions or USUAL_BLOCK_SIZE)
-        if data_args.block_size is None
-        else data_args.block_size
-    )
+    size = min(usual, positions or usual) if data_args.block_size is None else data_args.block_size
     if positions and size > positions:
         raise UserError(f"--block_size {size} is beyond this model's limit of {positions} positions.")
     if size < 2:

@@ -26,7 +26,9 @@ class ClmModelArguments(ModelArguments):
 
 @dataclass
 class ClmDataArguments(DataArguments):
-    block_size: int | None = flag(None, "The tokens in a block. The default is 1024, or the model's limit.")
+    block_size: int | None = flag(
+        None, "The tokens in a block: 1024 by default, 4096 for chat, or the model's limit."
+    )
     eval_stride: int | None = flag(None, "Score with windows that move by this many tokens, not with blocks.")
     streaming: bool = flag(
         False, "Read the data as it is needed, in flat memory. Training needs --max_steps."
@@ -39,6 +41,14 @@ class ClmDataArguments(DataArguments):
         "Whether a table's rows are documents, or the lines of one text.",
         choices=["auto", "documents", "lines"],
     )
+    prompt_column_name: str | None = flag(None, "The column of prompts, if not `prompt` or `instruction`.")
+    completion_column_name: str | None = flag(None, "The column of answers, or of whole conversations.")
+    chat_template: str | None = flag(
+        None, "A Jinja file to use in place of the tokenizer's template, or `none`."
+    )
+    train_on_inputs: bool = flag(False, "Score every token of a conversation, and not only the answers.")
+    predict_with_generate: bool = flag(False, "Also generate and score the last answer in each evaluation.")
+    max_new_tokens: int = flag(256, "The most tokens that a generated answer may have.")
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -27,11 +27,11 @@ def token_scores(logits: Tensor, targets: Tensor) -> Tensor:
     return torch.stack([losses, logits.max(dim=-1).indices.float()], dim=-1)
 
 
-def scores_in_slices(head: torch.nn.Linear, hidden: Tensor, targets: Tensor) -> Tensor:
+def scores_in_slices(hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor) -> Tensor:
     flat, wanted = hidden.flatten(0, 1), targets.flatten()
     scores = flat.new_empty((len(flat), 2), dtype=torch.float32)
     for part in _slices(flat):
-        scores[part] = token_scores(_logits(flat[part], head.weight, head.bias), wanted[part])
+        scores[part] = token_scores(_logits(flat[part], weight, bias), wanted[part])
     return scores.unflatten(0, targets.shape)
 
 

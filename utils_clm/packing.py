@@ -31,7 +31,7 @@ def tokenize_pieces(
         raise UserError(
             "Labels are made when the tokens are packed. To leave a token out, give it a weight of 0."
         )
-    opening, closing = _special_tokens(tokenizer, rows_are_documents)
+    opening, closing = special_tokens(tokenizer, rows_are_documents)
     start, end = (tuple(tokenizer.convert_ids_to_tokens(ids)) for ids in (opening[:1], closing[-1:]))
     columns: dict[str, list] = {"ids": [], "bytes": [], "rows": batch["rows"]}
     for number, text in enumerate(batch["text"]):
@@ -60,7 +60,7 @@ def added_columns(names: Iterable[str]) -> list[str]:
     return [name for name in names if name not in OUR_COLUMNS]
 
 
-def _special_tokens(tokenizer: Tokenizer, rows_are_documents: bool) -> tuple[list[int], list[int]]:
+def special_tokens(tokenizer: Tokenizer, rows_are_documents: bool) -> tuple[list[int], list[int]]:
     """What the tokenizer puts before and after a text. A table's row always ends in end-of-text."""
     probe = tokenizer("a", return_special_tokens_mask=True)
     ids, special = probe["input_ids"], probe["special_tokens_mask"]

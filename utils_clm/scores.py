@@ -5,8 +5,10 @@ import sys
 
 import numpy as np
 
-from utils_common import Trainer, UserError
+from utils_common import UserError
 from utils_common.collate import IGNORE
+
+from .trainer import ClmTrainer
 
 
 def score(sums: dict[str, np.ndarray]) -> dict[str, float]:
@@ -25,9 +27,11 @@ def score(sums: dict[str, np.ndarray]) -> dict[str, float]:
     }
 
 
-def save_scores(trainer: Trainer, metrics: dict[str, float]) -> None:
+def save_scores(trainer: ClmTrainer, metrics: dict[str, float]) -> None:
     """The results file also has the perplexity under its bare name, where the stock script puts it."""
     bare = {"perplexity": metrics["eval_perplexity"]} if "eval_perplexity" in metrics else {}
+    if trainer.generates and trainer.answerer.latest:
+        trainer.answerer.write("eval")
     trainer.save_metrics("eval", metrics | bare)
 
 

@@ -6,11 +6,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, pad
 
-from utils_common import Inputs, Trainer, UserError
+from utils_common import Inputs, Trainer, UserError, anatomy
 from utils_common.collate import IGNORE
+from utils_common.data.rows import Rows
 from utils_common.storage.weights import core
-from utils_common.training.probes import has_plain_head, replaced, sees_the_future
+from utils_common.training.probes import has_plain_head, linear_part, replaced, sees_the_future
 
+from .chat.answers import Answerer
+from .chat.targets import Chat
+from .flags import ClmDataArguments
 from .head import SummedLoss, scores_in_slices, token_scores
 
 
@@ -27,12 +31,22 @@ class _Scored(NamedTuple):
 
 
 class ClmTrainer(Trainer):
-    """`compute_metrics` gets sums for each block and, with `keep_tokens`, the predicted tokens too."""
+    """`compute_metrics` gets sums for each block and, with `keep_tokens`, the predicted tokens too.
+
+    Under --predict_with_generate, the sums also hold the `generations`, and the labels are their references.
+    """
 
     extra_columns: tuple[str, ...] = ("bytes", "rows")
     loss_is_plain_mean = predicts_next_token = True
 
-    def __init__(self, *arguments: Any, keep_tokens: bool = False, **keywords: Any) -> None:
+    def __init__(
+        self,
+        *arguments: Any,
+        keep_tokens: bool = False,
+        chat: Chat | None = None,
+        data_args: ClmDataArguments | None = None,
+        **keywords: Any,
+    ) -> None:
         super().__init__(*arguments, **keywords)
         if sees_the_future(self.model):
             raise UserError(
@@ -46,6 +60,12 @@ class ClmTrainer(Trainer):
             self.label_smoother or self.is_compiled or self.args.use_liger_kernel
         ) and has_plain_head(core(self.model))
         self._scored: _Scored | None = None
+        self.generates = data_args is not None and data_args.predict_with_generate
+        if chat is not None and data_args is not None:
+            stops = anatomy.stop_tokens(inner := core(self.model))
+            inner.generation_config.eos_token_id = list(dict.fromkeys([*stops, *chat.stop_ids]))
+            if self.generates or self.args.do_predict:
+                self.answerer = Answerer(self, chat, data_args.max_new_tokens)
 
     def model_inputs(self, inputs: Inputs) -> Inputs:
         # Padding comes last, where no token sees it. With no mask, attention takes its fastest path.
@@ -75,7 +95,13 @@ class ClmTrainer(Trainer):
             head = core(model).get_output_embeddings()
 
             def summed_loss(hidden: Tensor) -> Tensor:
-                flat = hidden.flatten(0, 1), head.weight, head.bias, targets.flatten(), shares.flatten()
+                flat = (
+                    hidden.flatten(0, 1),
+                    head.weight,
+                    linear_part(head).bias,
+                    targets.flatten(),
+                    shares.flatten(),
+                )
                 return SummedLoss.apply(*flat).view(1, 1, 1)
 
             with replaced(head, summed_loss):
@@ -103,7 +129,9 @@ class ClmTrainer(Trainer):
             rows = zip(model(**taken).logits, targets, strict=True)
             return torch.stack([token_scores(logits, row_targets) for logits, row_targets in rows])
         head = core(model).get_output_embeddings()
-        with replaced(head, lambda hidden: scores_in_slices(head, hidden, targets)):
+        with replaced(
+            head, lambda hidden: scores_in_slices(hidden, head.weight, linear_part(head).bias, targets)
+        ):
             return model(**taken).logits
 
     def _known_scores(self, loss: Tensor, model: nn.Module, inputs: Inputs) -> Tensor | None:
@@ -142,3 +170,15 @@ class ClmTrainer(Trainer):
         if self.keep_tokens:
             return loss, sums | {"predicted": predicted}, targets
         return loss, sums, sums["tokens"]
+
+    def post_process(self, dataset: Rows, predictions: Any, labels: Any) -> tuple[Any, Any]:
+        if not self.generates:
+            return predictions, labels
+        answers = self.answerer.answer(dataset)
+        generations, references = [one.generation for one in answers], [one.reference for one in answers]
+        return predictions | {"generations": generations}, references
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        super().log(logs, start_time)
+        if self.generates and "eval_samples" in logs:
+            self.answerer.show("eval")

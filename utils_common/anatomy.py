@@ -45,3 +45,8 @@ def position_limit(config: PreTrainedConfig) -> int | None:
     table = getattr(getattr(skeleton, "embeddings", None), "position_embeddings", None)
     padding = getattr(table, "padding_idx", None)
     return positions if padding is None else positions - padding - 1
+
+
+def stop_tokens(model: PreTrainedModel) -> list[int]:
+    given = model.generation_config.eos_token_id
+    return [given] if isinstance(given, int) else list(given or ())

@@ -64,6 +64,7 @@ class TrainingArguments(transformers.TrainingArguments):
     overwrite_output_dir: bool = flag(False, "Replace a finished or different run in --output_dir.")
     early_stopping_patience: int | None = flag(None, "Stop after this many evaluations with no new best.")
     sigterm_timeout: float = flag(25.0, "Seconds to save a checkpoint after SIGTERM. torchrun allows 30.")
+    merge_adapter: bool = flag(False, "Also save a LoRA model, merged into its base, in merged/.")
     dry_run: bool = flag(False, "Check the data, then try one step, one evaluation batch and one save.")
 
     def __post_init__(self) -> None:

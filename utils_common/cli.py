@@ -30,7 +30,14 @@ NEVER_SAVED = {"token", "hub_token", "local_rank"}
 NOT_DECISIVE = {
     *("token", "cache_dir", "trust_remote_code", "overwrite_cache", "preprocessing_num_workers", "metric"),
     *("train_file", "validation_file", "test_file", "data_dir", "dataset_name", "dataset_revision"),
-    *("test_split_name", "max_predict_samples", "n_best_size", "pad_to_max_length", "allow_random_head"),
+    *(
+        "test_split_name",
+        "max_predict_samples",
+        "n_best_size",
+        "pad_to_max_length",
+        "allow_random_head",
+        "chat_template",
+    ),
 }
 
 

@@ -1,11 +1,26 @@
 """--dry_run: a minute's proof that a long run will start, evaluate and save."""
 
+from itertools import groupby
+
+from transformers import PreTrainedTokenizerBase
+
+from .collate import IGNORE
 from .console import log, log_table, peak_memory_mb
 from .data import rows
 from .distributed import ranks
 from .training.trainer import Trainer
 
-SHOWN_CHARACTERS = 600
+SHOWN_CHARACTERS = 1200
+
+
+def _marked_text(tokenizer: PreTrainedTokenizerBase, row: dict) -> str:
+    """Where only some tokens are targets, they stand in ⟦brackets⟧."""
+    labels = row.get("labels")
+    if not isinstance(labels, list) or IGNORE not in labels:
+        return tokenizer.decode(row["input_ids"])
+    runs = groupby(zip(row["input_ids"], labels, strict=True), lambda pair: pair[1] != IGNORE)
+    texts = ((is_target, tokenizer.decode([token for token, _ in run])) for is_target, run in runs)
+    return "".join(f"⟦{text}⟧" if is_target else text for is_target, text in texts)
 
 
 def dry_run(trainer: Trainer, features: dict[str, rows.Rows]) -> None:
@@ -13,7 +28,7 @@ def dry_run(trainer: Trainer, features: dict[str, rows.Rows]) -> None:
     args = trainer.args
     first_split = next(iter(features))
     for number, row in enumerate(rows.head(features[first_split], 2), start=1):
-        text = trainer.processing_class.decode(row["input_ids"])
+        text = _marked_text(trainer.processing_class, row)
         if len(text) > SHOWN_CHARACTERS:
             text = f"{text[: SHOWN_CHARACTERS // 2]} ... {text[-SHOWN_CHARACTERS // 2 :]}"
         targets = {name: row[name] for name in trainer.label_names if isinstance(row.get(name), int | float)}
@@ -25,7 +40,10 @@ def dry_run(trainer: Trainer, features: dict[str, rows.Rows]) -> None:
     report: dict[str, object] = {}
     if args.do_train:
         report["loss of one step"] = trainer.train().training_loss
-    if scored := next((split for split in features if split != "train"), None):
+    unscored = (
+        ("train", "test") if trainer.predicts_next_token else ("train",)
+    )  # its test rows are only prompts
+    if scored := next((split for split in features if split not in unscored), None):
         batch = rows.head(features[scored], args.per_device_eval_batch_size)
         report[f"loss of one {scored} batch"] = (trainer.predict(batch).metrics or {}).get(
             "test_loss", "no labels"

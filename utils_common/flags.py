@@ -11,6 +11,7 @@ COUNTS = (
     "max_predict_samples",
     "max_seq_length",
     "max_answer_length",
+    "max_new_tokens",
 )
 
 
@@ -43,8 +44,11 @@ class DataArguments:
     validation_split_name: str | None = flag(None, "Its split to evaluate on, if not `validation`.")
     train_file: str | None = flag(None, "CSV, TSV, JSON, JSON Lines or Parquet; text files may be gzipped.")
     validation_file: str | None = flag(None, "The file to evaluate on.")
+    test_split_name: str | None = flag(None, "Its split to predict on, if not `test`.")
+    test_file: str | None = flag(None, "The file to predict on. It needs no labels.")
     max_train_samples: int | None = flag(None, "Train on the first N rows only.")
     max_eval_samples: int | None = flag(None, "Evaluate on the first N rows only.")
+    max_predict_samples: int | None = flag(None, "Predict on the first N rows only.")
     encoding: str = flag("utf-8", "The text encoding of the files, such as cp1252 or utf-16.")
     delimiter: str | None = flag(None, "What separates cells, if not a comma, semicolon, tab or bar.")
     quotechar: str | None = flag(None, "What a table's cells are quoted with, if not \", or `none`.")
@@ -60,12 +64,7 @@ class DataArguments:
 
 
 @dataclass
-class PredictArguments(DataArguments):
-    """For tasks that also take --do_predict."""
-
-    test_split_name: str | None = flag(None, "The data set's split to predict on, if not `test`.")
-    test_file: str | None = flag(None, "The file to predict on. It needs no labels.")
-    max_predict_samples: int | None = flag(None, "Predict on the first N rows only.")
+class PaddedDataArguments(DataArguments):
     pad_to_max_length: bool = flag(False, "Pad every row to --max_seq_length. It is slower.")
 
 

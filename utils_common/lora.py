@@ -12,6 +12,7 @@ from transformers.pytorch_utils import Conv1D
 from . import anatomy
 from .errors import UserError
 from .flags import ModelArguments
+from .storage.weights import is_peft
 
 # QA is left out, because peft's wrapper for it drops the token types.
 PEFT_TASKS = {"SequenceClassification": "SEQ_CLS", "CausalLM": "CAUSAL_LM"}
@@ -86,3 +87,13 @@ def _token_rows(model: PreTrainedModel, tokens: Collection[int]) -> dict[str, li
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     layers = [embedding] if head is None or head.weight is embedding.weight else [embedding, head]
     return {anatomy.name_of(layer, model): sorted(tokens) for layer in layers}
+
+
+def require_mergeable(model: torch.nn.Module, tokenizer: object) -> None:
+    if not is_peft(model):
+        raise UserError("--merge_adapter needs a LoRA model: add --use_peft, or give an adapter's folder.")
+    has_token_types = "token_type_ids" in getattr(tokenizer, "model_input_names", ())
+    if model.active_peft_config.task_type == "QUESTION_ANS" and has_token_types:
+        raise UserError(
+            "This adapter was trained without token types, which a merged model would get. Train it anew."
+        )

@@ -1,6 +1,6 @@
 """Loading a config, a tokenizer and a model, with or without a LoRA adapter."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -96,11 +96,13 @@ def load_model(
     model_args: ModelArguments,
     args: TrainingArguments,
     tokenizer: Tokenizer | None = None,
+    unlearnt_tokens: Callable[[PreTrainedModel], list[int]] | None = None,
     **options: object,
 ) -> PreTrainedModel:
     """Load the weights, in float32 unless `options` has a dtype. With no model name, make new ones.
 
     The embedding grows to hold every token of `tokenizer`, by default the one that the flags name.
+    LoRA trains the rows of added tokens, and of those that `unlearnt_tokens` finds.
     """
     transformers.set_seed(args.seed)  # a new head must be the same on every rank
     options = {"dtype": "float32", **options}
@@ -132,7 +134,8 @@ def load_model(
         model = lora.load_adapter(model, str(name), args.do_train, _hub_options(model_args, name))
         new_weights = lora.not_covered(model, new_weights)
     elif model_args.use_peft:
-        model = lora.add_adapter(model, model_args, new_weights, new_tokens)
+        unlearnt = unlearnt_tokens(model) if unlearnt_tokens else ()
+        model = lora.add_adapter(model, model_args, new_weights, {*new_tokens, *unlearnt})
     if new_weights:
         _report_random(new_weights, model_args, args, can_train=not base)
     return model
@@ -192,7 +195,7 @@ def _is_for_other_labels(config: PreTrainedConfig, model_args: ModelArguments) -
         return False
     saved = load_config(model_args)
     has_head = any(name.endswith("Classification") for name in saved.architectures or ())
-    return has_head and saved.id2label != config.id2label and max(saved.num_labels, config.num_labels) > 1
+    return has_head and saved.id2label != config.id2label and {saved.num_labels, config.num_labels} != {1}
 
 
 def _renew_output_layer(model: PreTrainedModel) -> list[str]:

@@ -63,7 +63,7 @@ def read_examples(
 
 def _read(
     notes: list[str], source: Source, columns: Columns, known: list[str], is_test: bool, skip: bool
-) -> Iterator[dict[str, str | None]]:
+) -> Iterator[dict[str, object]]:
     bad_rows, total = BadRows(skip), 0.0
     pair = columns.texts[1] if len(columns.texts) == 2 else None
     ours = {"id": columns.id, "text": columns.texts[0], "text_pair": pair, "label": columns.label}

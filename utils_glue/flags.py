@@ -6,7 +6,7 @@ from datasets import Dataset
 
 from utils_common import UserError
 from utils_common.arguments import flag
-from utils_common.flags import ModelArguments, PredictArguments
+from utils_common.flags import ModelArguments, PaddedDataArguments
 
 from .tasks import TASKS, Task
 
@@ -19,7 +19,7 @@ class GlueModelArguments(ModelArguments):
 
 
 @dataclass
-class GlueDataArguments(PredictArguments):
+class GlueDataArguments(PaddedDataArguments):
     task_name: str | None = flag(None, f"A GLUE task: {', '.join(TASKS)}.")
     data_dir: str | None = flag(None, "The task's original TSV folder, in place of the hub.")
     max_seq_length: int = flag(128, "Longer rows are truncated, and counted in the log.")

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 from utils_common import UserError
 from utils_common.arguments import flag
-from utils_common.flags import PredictArguments
+from utils_common.flags import PaddedDataArguments
 
 
 @dataclass
-class QaDataArguments(PredictArguments):
+class QaDataArguments(PaddedDataArguments):
     max_seq_length: int = flag(384, "The tokens in a window: the question and a part of the context.")
     doc_stride: int = flag(128, "How many context tokens two neighbouring windows share.")
     n_best_size: int = flag(20, "How many answers to list in the n-best file.")

@@ -147,7 +147,7 @@ def test_line_breaks_can_be_dropped(run, tmp_path):
         (f"--do_train --train_file {DEV} --streaming", "--max_steps"),
         (f"--validation_file {INPUTS}/qa/rows.csv", "--text_column_name"),
         ("--config_overrides n_layer=1", "from scratch"),
-        ("--do_predict", "--validation_file"),
+        ("--do_predict", "--test_file"),
     ],
 )
 def test_refusals(run, extra, words):
@@ -193,7 +193,7 @@ def test_sliced_scores_equal_those_of_full_logits(monkeypatch):
     targets = torch.tensor([[0, 9, 10], [36, -100, 21]])
     losses = torch.nn.functional.cross_entropy(head(hidden).transpose(1, 2), targets, reduction="none")
     expected = torch.stack([losses, head(hidden).argmax(-1)], dim=-1)
-    torch.testing.assert_close(sliced.scores_in_slices(head, hidden, targets), expected)
+    torch.testing.assert_close(sliced.scores_in_slices(hidden, head.weight, head.bias, targets), expected)
 
 
 def score_and_step(folder, kind, settings):

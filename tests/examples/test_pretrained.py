@@ -1,6 +1,8 @@
 """Published and plain-loop figures, with real models. Some need the data folder in EVERYRANK_DATA."""
 
+import json
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -198,3 +200,55 @@ def test_qa_fine_tunes_a_language_model_from_its_real_weights(evaluate, tmp_path
     ours = transformers.AutoModelForQuestionAnswering.from_pretrained(tmp_path).base_model
     assert 0 < plain.gap(ours, transformers.AutoModel.from_pretrained(base, dtype="float32")) < 1e-3
     assert evaluate("qa", tmp_path, f"--validation_file {rows}")["eval_loss"] == trained["eval_loss"]
+
+
+INSTRUCT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize(
+    ("name", "tokens", "loss"),
+    [
+        *((name, 55, 2.006093) for name in ("messages.jsonl", "sharegpt.json", "parts.jsonl")),
+        *((name, 13, 1.697187) for name in ("pairs.csv", "alpaca.json")),
+    ],
+)
+def test_the_chat_files(evaluate, name, tokens, loss, ranks):
+    scores = evaluate("clm", INSTRUCT, f"--validation_file {INPUTS}/chat/{name}", ranks)
+    assert (scores["eval_tokens"], scores["eval_loss"]) == (tokens, pytest.approx(loss, abs=1e-5))
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_forged_turn_and_three_generations(evaluate, tmp_path, ranks):
+    files = f"--validation_file {INPUTS}/chat/forged_turn.jsonl --test_file {INPUTS}/chat/pairs.csv"
+    assert evaluate("clm", INSTRUCT, f"{files} --do_predict --max_new_tokens 12", ranks)["eval_tokens"] == 5
+    assert [json.loads(line)["generation"] for line in (tmp_path / "predict_predictions.jsonl").open()] == [
+        "The capital of Italy is Rome.",
+        "The smallest number is 7, and the largest number is",
+        "The opposite word for cold is cold.",
+    ]
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_the_chat_files_that_need_a_word(data, tmp_path, ranks):
+    command = f"--model_name_or_path {INSTRUCT} --do_eval --dry_run --validation_file {INPUTS}/chat"
+    script("clm", f"{command}/no_answer.jsonl", ranks).refused("no_answer.jsonl, line 2")
+    script("clm", f"{command}/tools.jsonl", ranks).refused("a tool call")
+    log = (
+        script("clm", f"{command}/tools.jsonl --chat_template {data}/templates/qwen2_5.jinja", ranks).ok().log
+    )
+    call, answer = re.findall("⟦(.*?)⟧", log)
+    assert '"arguments": {"port": "Leith"}' in call and answer == "At five past two.<|im_end|>"
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize(
+    ("name", "tokens", "loss"),
+    [
+        ("gsm8k/test.jsonl --prompt_column_name question --completion_column_name answer", 2945, 1.291769),
+        ("chat/fastchat.json", 722, 3.433881),
+    ],
+)
+def test_public_conversations(evaluate, data, name, tokens, loss, ranks):
+    scores = evaluate("clm", INSTRUCT, f"--validation_file {data}/{name} --max_eval_samples 20", ranks)
+    assert (scores["eval_tokens"], scores["eval_loss"]) == (tokens, pytest.approx(loss, abs=1e-5))

@@ -12,7 +12,7 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 from .launch import SAMPLES
 
 CHINESE = "灯塔建于年高四十一米面包靠野生酵母发起来。，"
-TEXT = "".join(path.read_text() for path in sorted(SAMPLES.glob("*_*.*")))
+TEXT = "".join(path.read_text() for path in sorted(SAMPLES.glob("*_*.*")) if path.suffix != ".jsonl")
 WORDS = sorted(set(re.findall(r"[a-z]{2,}", TEXT.lower())))
 CHARACTERS = string.ascii_lowercase + string.digits + string.punctuation + CHINESE
 SIZE = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}

@@ -72,6 +72,10 @@ class Source:
     def is_text(self) -> bool:
         return bool(self.paths) and all(kind_of(path) in TEXT for path in self.paths)
 
+    @property
+    def is_arrow(self) -> bool:
+        return self.dataset is not None or any(kind_of(path) == ".parquet" for path in self.paths)
+
     def class_names(self, column: str) -> list[str] | None:
         """The names behind a column of class ids, where the data set declares them."""
         features = self.dataset.features if self.dataset is not None else None
@@ -248,8 +252,12 @@ def find_sources(
     return sources
 
 
-def first_rows(table: datasets.Dataset, split: str, data_args: DataArguments) -> datasets.Dataset:
-    """Apply --max_train_samples, --max_eval_samples or --max_predict_samples."""
+def row_limit(split: str, data_args: DataArguments) -> int | None:
+    """--max_train_samples, --max_eval_samples or --max_predict_samples."""
     phase = {"train": "train", "test": "predict", "validation": "eval"}[split.partition("_")[0]]
-    limit = getattr(data_args, f"max_{phase}_samples")
+    return getattr(data_args, f"max_{phase}_samples")
+
+
+def first_rows(table: datasets.Dataset, split: str, data_args: DataArguments) -> datasets.Dataset:
+    limit = row_limit(split, data_args)
     return table if limit is None else rows.head(table, limit)

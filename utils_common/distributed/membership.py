@@ -2,6 +2,7 @@
 
 import time
 from contextlib import suppress
+from typing import Any
 
 from torch.distributed import Store
 
@@ -10,7 +11,7 @@ from ..errors import RankFailure
 LEAVING_SECONDS = 5  # how long a rank that has finished waits for the others
 
 
-def name_attempt(store: Store, my_id: str, my_rank: int, size: int) -> str:
+def name_attempt(store: Any, my_id: str, my_rank: int, size: int) -> str:
     """Agree on a new key prefix, which is rank 0's id.
 
     torchrun keeps its store over restarts, and gloo would dial the dead ranks' addresses in it.

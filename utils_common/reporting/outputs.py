@@ -1,9 +1,10 @@
 """The results files, the model card, and the tables that open and close a run."""
 
 import atexit
+import json
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -112,6 +113,10 @@ class OutputFolder:
         if ranks.rank() == 0:
             self.write_text(name, files.to_json(value))
 
+    def write_lines(self, name: str, rows: Iterable[object]) -> None:
+        if ranks.rank() == 0:
+            self.write_text(name, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
+
     def write_state(self, state: transformers.TrainerState) -> None:
         if ranks.rank() == 0:
             lock.hold(self.path)
@@ -143,6 +148,8 @@ class OutputFolder:
     def log_closing_table(self, board: Board) -> None:
         log_table("Results", only_scores(self.results))
         paths: dict[str, object] = {"model": self.path} if self.has_model else {}
+        if self.args.merge_adapter:
+            paths["merged model"] = self.path / owned.MERGED
         paths["all results"] = self.path / "all_results.json"
         for name in self.written:
             if not name.endswith("_results.json"):

@@ -5,6 +5,7 @@ import re
 import torch
 from transformers import PreTrainedModel
 
+from .. import anatomy
 from ..storage import weights
 
 # For each task, the end of its model classes' names and of their auto class's.
@@ -74,8 +75,14 @@ def _adapter_lines(model: PreTrainedModel, task: str, auto: str) -> list[str]:
     ]
     if model.base_model_prefix != model.base_model.base_model_prefix:  # or the backbone would start at random
         lines.append(f'model.{model.base_model_prefix} = AutoModel.from_pretrained(base, dtype="float32")')
+    stops = (
+        [f"model.generation_config.eos_token_id = {anatomy.stop_tokens(model)}"]
+        if model.can_generate()
+        else []
+    )
     return [
         *lines,
+        *stops,
         f"model.resize_token_embeddings({model.config.get_text_config().vocab_size})",
         "model = PeftModel.from_pretrained(model, name).merge_and_unload()",
     ]

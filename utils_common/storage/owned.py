@@ -12,7 +12,7 @@ from ..console import first_few, log
 from ..data.folders import MANIFEST
 from . import files
 
-EARLIER = "earlier"
+EARLIER, MERGED = "earlier", "merged"
 REPLACED = ".replaced"  # in a folder under earlier/: what may go once a new model is saved
 
 # What `from_pretrained` may read. One left over from another model would be loaded with, or for, ours.
@@ -26,7 +26,10 @@ MODEL_FILES = (
 
 
 def model_files(folder: Path) -> list[Path]:
-    return sorted({path for pattern in MODEL_FILES for path in folder.glob(pattern) if path.is_file()})
+    merged = {path for path in claimed(folder) if path.is_relative_to(folder / MERGED)}
+    return sorted(
+        {path for pattern in MODEL_FILES for path in folder.glob(pattern) if path.is_file()} | merged
+    )
 
 
 def claimed(folder: Path) -> list[Path]:

@@ -1,5 +1,6 @@
 """Saving and restoring weights and optimiser state, alike for plain, compiled, LoRA and FSDP models."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -128,6 +129,24 @@ def save_weights(model: Module, weights: Tensors, folder: Path, original_names: 
     else:
         copies = {name: tensor.contiguous().clone() for name, tensor in weights.items()}
         safetensors.torch.save_file(copies, folder / "model.safetensors", metadata={"format": "pt"})
+
+
+def save_merged(model: Module, weights: Tensors, folder: Path) -> None:
+    """The merge is made on a copy, so that the adapter can go on training."""
+    from peft import get_peft_model
+
+    adapted, inner = unwrap(model), core(model)
+    assert is_peft(adapted)
+    with torch.device("meta"):
+        twin = type(inner)(copy.deepcopy(inner.config))
+        twin = get_peft_model(twin, copy.deepcopy(adapted.active_peft_config), low_cpu_mem_usage=True)
+    copies = {id(tensor): tensor.to("cpu", copy=True) for tensor in weights.values()}
+    twin.load_state_dict({name: copies[id(tensor)] for name, tensor in weights.items()}, assign=True)
+    merged: Any = twin.merge_and_unload()
+    merged.tie_weights()
+    if inner.can_generate():
+        merged.generation_config = inner.generation_config
+    merged.save_pretrained(folder)
 
 
 @torch.no_grad()

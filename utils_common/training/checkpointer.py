@@ -98,8 +98,23 @@ class Checkpointer:
         if self.args.should_save:
             with owned.new_files(folder, "model.safetensors", in_the_way=owned.model_files(folder)) as stage:
                 names = self._write_model(stage, tensors, original_names=True)
+                if self.args.merge_adapter:
+                    self._write_merged(stage, tensors)
         if folder.resolve() == self.args.output_path.resolve():
             self.model_files = names
+
+    def save_merged(self) -> None:
+        """For an adapter that is only evaluated."""
+        tensors, folder = weights.gather_weights(self.trainer.model), self.args.output_path
+        with ranks.patiently():
+            if self.args.should_save:
+                with owned.new_files(folder, owned.MERGED) as stage:
+                    self._write_merged(stage, tensors)
+
+    def _write_merged(self, folder: Path, tensors: weights.Tensors) -> None:
+        weights.save_merged(self.trainer.model, tensors, folder / owned.MERGED)
+        if self.trainer.processing_class is not None:
+            self.trainer.processing_class.save_pretrained(folder / owned.MERGED)
 
     def _write_model(self, folder: Path, tensors: weights.Tensors, original_names: bool) -> list[str]:
         """Returns the names of the files that make up the model and its tokenizer."""

@@ -5,7 +5,7 @@ import time
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from itertools import chain
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import datasets
 import numpy as np
@@ -21,6 +21,7 @@ from ..data.rows import Rows
 from ..distributed import ranks
 from ..distributed.signals import Interrupted, StopRequest
 from ..errors import UserError
+from ..user_code import OUR_PACKAGES
 from . import agreement, records
 from .losses import require_loss_func_was_used
 
@@ -28,6 +29,8 @@ if TYPE_CHECKING:
     from .trainer import Trainer
 
 METRIC_SAMPLE_ROWS = 32
+
+T = TypeVar("T")
 
 
 class Evaluation:
@@ -82,7 +85,7 @@ class Evaluation:
         progress = console.Progress(args, phase, "inputs", loader.size)
         mine = records.Store(args.device)
         with trainer.preparation.for_evaluation() as model:
-            for batch in self._until_stopped(loader.batches()):
+            for batch in self.until_stopped(loader.batches()):
                 if record := self._record(model, batch, loss_only, ignore_keys):
                     mine.add(record)
                 progress.advance(len(batch.numbers) * ranks.world_size())
@@ -109,7 +112,7 @@ class Evaluation:
         targets, tokens = trainer.targets_in(batch.inputs), count_tokens(batch.inputs)
         return records.Record(batch.numbers, loss, targets, tokens, per_row)
 
-    def _until_stopped(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+    def until_stopped(self, batches: Iterator[T]) -> Iterator[T]:
         if self.stop is None:
             yield from batches
             return
@@ -176,7 +179,8 @@ class Evaluation:
 
     def _sample_of(self, dataset: Rows) -> Rows:
         """A user's own kind of data set cannot be cut short, and their `post_process` may need that kind."""
-        has_own_step = any("post_process" in vars(holder) for holder in self.trainer.customisers)
+        owners = [holder for holder in self.trainer.customisers if "post_process" in vars(holder)]
+        has_own_step = any(holder.__module__.partition(".")[0] not in OUR_PACKAGES for holder in owners)
         if has_own_step and type(dataset) not in (datasets.Dataset, list):
             return dataset
         return rows.head(dataset, METRIC_SAMPLE_ROWS)

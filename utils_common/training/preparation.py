@@ -12,7 +12,7 @@ from transformers.integrations.liger import apply_liger_kernel
 from transformers.integrations.neftune import activate_neftune, deactivate_neftune
 from transformers.trainer_utils import align_special_tokens
 
-from .. import private
+from .. import lora, private
 from ..collate import Inputs, PadCollator, to_device
 from ..data import rows
 from ..distributed import ranks
@@ -34,6 +34,8 @@ class Preparation:
     def adopt_model(self) -> None:
         """What each new model needs, whether it will train or only be scored."""
         trainer, args = self.trainer, self.args
+        if args.merge_adapter:
+            lora.require_mergeable(weights.unwrap(trainer.model), trainer.processing_class)
         if args.device.type == "cpu":
             weights.align(trainer.model)
         if not trainer.predicts_next_token:  # there, padding comes after all that is scored
@@ -90,8 +92,7 @@ class Preparation:
             trainer.optimizer = accelerator.prepare(trainer.optimizer)
         if trainer.is_fsdp_enabled:
             trainer.model = trainer.model_wrapped
-            if hasattr(trainer.model, "generate"):
-                torch.distributed.fsdp.register_fsdp_forward_method(trainer.model, "generate")
+            self._let_fsdp_generate()
         if private.made_its_scheduler(trainer):
             trainer.lr_scheduler = None  # it was for another number of steps
         trainer.create_scheduler(num_training_steps=steps)
@@ -107,6 +108,10 @@ class Preparation:
             trainer.is_in_train = False
             if hook is not None:
                 deactivate_neftune(trainer.model, hook, accelerator)
+
+    def _let_fsdp_generate(self) -> None:
+        if hasattr(self.trainer.model, "generate"):
+            torch.distributed.fsdp.register_fsdp_forward_method(self.trainer.model, "generate")
 
     def renew_model(self) -> None:
         """With `model_init`, each training starts from a new model."""
@@ -165,6 +170,7 @@ class Preparation:
         if not self.done:
             if trainer.is_fsdp_enabled:
                 trainer.accelerator.prepare(trainer.model)
+                self._let_fsdp_generate()
             else:
                 trainer.accelerator.prepare_model(trainer.model, evaluation_mode=True)
             for model in (trainer.model, weights.unwrap(trainer.model)):

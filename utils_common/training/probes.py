@@ -168,6 +168,30 @@ def sees_the_future(model: nn.Module) -> bool:
         return _differ(_output(inner, row)[:, :half], _output(inner, other)[:, :half], inner)
 
 
+@torch.no_grad()
+def generates_with_padding(model: nn.Module) -> bool:
+    """Whether `generate` gives a row that is padded on the left its right positions and state."""
+    inner = weights.core(model)
+    row = _row(inner)
+
+    def logits(padding: int) -> Tensor:
+        ids, mask = pad(row, (padding, 0), value=int(row[0, 0])), pad(torch.ones_like(row), (padding, 0))
+        options = {
+            "min_new_tokens": 2,
+            "max_new_tokens": 2,
+            "do_sample": False,
+            "num_beams": 1,
+            "pad_token_id": 0,
+        }
+        made = inner.generate(
+            ids, attention_mask=mask, output_logits=True, return_dict_in_generate=True, **options
+        )
+        return torch.stack(made.logits)
+
+    with _probing(inner), torch.compiler.set_stance("force_eager"):
+        return not _differ(logits(0), logits(PADDING), inner)
+
+
 def uses_every_weight(model: nn.Module) -> bool:
     """In every pass. Only transformers' own models are trusted not to choose their path by the data."""
     model, inner = weights.unwrap(model), weights.core(model)
@@ -199,6 +223,11 @@ def replaced(head: torch.nn.Module, forward: Callable[[Tensor], Tensor]) -> Iter
         del head.forward
 
 
+def linear_part(head: Any) -> Any:
+    """Where LoRA trains some rows of the head, its wrapper has the whole `weight`, and this has the rest."""
+    return head.original_module if hasattr(head, "token_adapter") else head
+
+
 @torch.no_grad()
 def has_plain_head(model: PreTrainedModel) -> bool:
     """Whether a linear head's output is the logits, and the loss is their cross-entropy.
@@ -207,11 +236,11 @@ def has_plain_head(model: PreTrainedModel) -> bool:
     head's output, show whether this one does.
     """
     head = model.get_output_embeddings()
-    if type(head) is not torch.nn.Linear or "forward" in vars(head):
+    if type(linear_part(head)) is not torch.nn.Linear or "forward" in vars(head):
         return False
     ids = torch.arange(4, device=head.weight.device).view(1, 4)
     known = (
-        torch.linspace(-100, 100, 4 * head.out_features, device=ids.device)
+        torch.linspace(-100, 100, 4 * linear_part(head).out_features, device=ids.device)
         .view(1, 4, -1)
         .to(head.weight.dtype)
     )

@@ -301,6 +301,8 @@ class Trainer(transformers.Trainer):
             with ranks.watched():
                 self.output.take()
                 yield
+                if self.args.merge_adapter and self.run_state is None:
+                    self.checkpointer.save_merged()
                 if self.run_state is not None and task is not None:
                     self.publish(tasks=task)
                 with ranks.patiently():

@@ -1,0 +1,1 @@
+"""Conversations: their layouts, templates and targets, and the answers that a model writes."""

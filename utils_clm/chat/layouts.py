@@ -1,0 +1,155 @@
+"""Which columns of a table hold its conversations, and the conversation of each row."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+
+from utils_common import UserError
+from utils_common.data.cells import Row, as_name, column_key, is_blank
+from utils_common.data.sources import Source
+from utils_common.data.text_files import BadRows
+
+from ..flags import ClmDataArguments
+from .messages import Message, holds_turns, parsed, read_messages, read_tools, without_nulls
+
+TURN_COLUMNS = {"messages": "OpenAI's messages", "conversations": "ShareGPT's conversations"}
+PAIRS = {"prompt": "completion", "instruction": "output"}
+COMPLETIONS = ("completion", "output", "response", "answer")
+MEDIA = ("image", "images", "audio", "video")
+COLUMNS = (*TURN_COLUMNS, *PAIRS, *PAIRS.values(), "input", "system", "tools")
+NAME_THEM = "For prompts and answers, give --prompt_column_name and --completion_column_name."
+
+
+@dataclass(frozen=True)
+class ChatLayout:
+    prompt: str | None  # None where one column holds whole conversations
+    completion: str | None  # None where there are only prompts
+
+    def __str__(self) -> str:
+        if self.prompt is None:
+            return TURN_COLUMNS.get(str(self.completion), f"messages in {self.completion}")
+        if self.prompt == "instruction":
+            return "Alpaca's instruction, input and output"
+        return f"prompt: {self.prompt}; completion: {self.completion or 'none'}"
+
+
+def find_layout(
+    row: Row, data_args: ClmDataArguments, text_column: str | None, is_test: bool
+) -> ChatLayout | None:
+    """None for plain text. `text_column` is the one that plain text would be taken from."""
+    cells = row.cells
+    prompt, completion = (
+        name and column_key(name) for name in (data_args.prompt_column_name, data_args.completion_column_name)
+    )
+    found = f"{row.place}: the columns are {', '.join(name[:40] for name in cells)}"
+    if prompt or completion:
+        if not prompt and not holds_turns(cells.get(str(completion))):
+            prompt = next((name for name in PAIRS if name in cells), "prompt")
+        completion = completion or PAIRS.get(str(prompt), "completion")
+        if is_test and prompt and completion not in cells:
+            completion = None
+        if missing := [name for name in (prompt, completion) if name and name not in cells]:
+            raise UserError(f"{found}, and none is called {missing[0]!r}. {NAME_THEM}")
+        return ChatLayout(prompt or None, completion)
+    if data_args.text_column_name and not (is_test and text_column is None):
+        return ChatLayout(text_column, None) if is_test else None
+
+    turns = next((name for name in (*TURN_COLUMNS, text_column) if holds_turns(cells.get(str(name)))), None)
+    beside = turns or next((name for name in COMPLETIONS if name in cells), None)
+    if text_column and beside and beside != text_column:
+        choice = f"For the conversations, give --completion_column_name {turns}." if turns else NAME_THEM
+        raise UserError(f"{found}. {choice} For {text_column!r} as plain text, give --text_column_name.")
+    if turns := turns or next((name for name in TURN_COLUMNS if name in cells and name != text_column), None):
+        return ChatLayout(None, turns)
+    for prompt, completion in PAIRS.items():
+        if prompt in cells and (completion in cells or is_test):
+            return ChatLayout(prompt, completion if completion in cells else None)
+    return ChatLayout(text_column, None) if is_test and text_column else None
+
+
+@dataclass(frozen=True)
+class Conversations:
+    """A split's rows, each with `messages`, `tools` and `id` beside the file's other columns."""
+
+    source: Source
+    layout: ChatLayout
+    skip_bad_rows: bool
+    is_test: bool  # then a row needs no answer
+    start: int = 0
+    stop: int | None = None
+
+    @property
+    def size(self) -> int | None:
+        return None if self.stop is None else self.stop - self.start
+
+    def __str__(self) -> str:
+        return f"rows ({self.layout})"
+
+    def survey(self, bad_rows: BadRows) -> dict[str, object]:
+        return {"stop": sum(1 for _ in self.rows(bad_rows))}
+
+    def rows(self, bad_rows: BadRows) -> Iterator[Row]:
+        return islice(self._good_rows(bad_rows), self.start, self.stop)
+
+    def _good_rows(self, bad_rows: BadRows) -> Iterator[Row]:
+        for row in self.source.rows(
+            [*COLUMNS, str(self.layout.prompt), str(self.layout.completion)], bad_rows
+        ):
+            if self.source.is_arrow:
+                row.cells = {name: without_nulls(value) for name, value in row.cells.items()}
+            with bad_rows:
+                if media := next((name for name in MEDIA if row.cells.get(name)), None):
+                    raise row.bad(f"it has an {media!r} column, and only text is supported")
+                name = str(row.number) if is_blank(row.cells.get("id")) else as_name(row.text("id"))
+                row.cells |= {"messages": self._messages(row), "tools": read_tools(row), "id": name}
+                yield row
+
+    def _messages(self, row: Row) -> list[Message]:
+        prompt, completion = self.layout.prompt, self.layout.completion
+        if prompt is None:
+            messages = read_messages(row, str(completion))
+        else:
+            messages = [*_prompt(row, prompt), *self._completion(row, completion)]
+        if not is_blank(row.cells.get("system")) and messages[0]["role"] != "system":
+            messages.insert(0, {"role": "system", "content": row.text("system")})
+        answers = [messages[place] for place in answer_places(messages)]
+        if not self.is_test and not (
+            answers and all(one["content"].strip() or "tool_calls" in one for one in answers)
+        ):
+            raise row.bad("an answer is empty" if answers else "this conversation has no answer")
+        return messages
+
+    def _completion(self, row: Row, column: str | None) -> list[Message]:
+        if column is None or (self.is_test and is_blank(row.cells.get(column))):
+            return []
+        if holds_turns(row.cells.get(column)):
+            return read_messages(row, column)
+        return [{"role": "assistant", "content": row.text(column)}]
+
+
+def _prompt(row: Row, column: str) -> list[Message]:
+    if holds_turns(row.cells.get(column)):
+        return [message | {"weight": 0} for message in read_messages(row, column)]
+    text, earlier = row.text(column), []
+    if column == "instruction":
+        text += "" if is_blank(row.cells.get("input")) else "\n\n" + row.text("input")
+        history = parsed(row.cells.get("history") or [])
+        if not isinstance(history, list) or not all(
+            isinstance(pair, list) and len(pair) == 2 for pair in history
+        ):
+            raise row.bad("'history' should be a list of pairs of an instruction and an answer")
+        for question, answer in history:
+            earlier += [
+                {"role": "user", "content": str(question)},
+                {"role": "assistant", "content": str(answer)},
+            ]
+    return [*earlier, {"role": "user", "content": text}]
+
+
+def answer_places(messages: list[Message]) -> list[int]:
+    """The turns that are trained on. A greeting that opens a conversation follows no prompt."""
+    return [
+        place
+        for place, message in enumerate(messages)
+        if place and message["role"] == "assistant" and message.get("weight", 1)
+    ]

@@ -1,0 +1,153 @@
+"""A split's conversations as a data set: a cached table, or a stream that gives the same rows."""
+
+import json
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+
+import datasets
+from transformers import PreTrainedConfig
+from transformers import PreTrainedTokenizerBase as Tokenizer
+
+from utils_common import Cache, TrainingArguments, UserError, anatomy, lengths
+from utils_common.collate import IGNORE
+from utils_common.console import log
+from utils_common.data.cells import Row
+from utils_common.data.rows import NOTE, Rows, digest
+from utils_common.data.text_files import BadRow, BadRows
+
+from ..blocks import BLOCKS, TEXT, BlockStream, shuffle_seed
+from ..configs import choose_block_size
+from ..flags import ClmDataArguments
+from .layouts import Conversations
+from .targets import NEEDS_TEMPLATE, Chat, choose_template
+
+LONGEST_BY_DEFAULT = 4096
+QUESTION = f"{NOTE}what to generate from"  # as JSON, with a conversation's first sequence
+
+
+def make_chat(
+    corpora: Mapping[str, object], tokenizer: Tokenizer, data_args: ClmDataArguments, args: TrainingArguments
+) -> Chat | None:
+    """None if the run has only plain text."""
+    chats = {split: corpus for split, corpus in corpora.items() if isinstance(corpus, Conversations)}
+    choose_template(tokenizer, data_args.chat_template, will_train="train" in chats)
+    if "train" in chats:  # by its content, wherever it came from
+        args.provenance.task["chat template"] = digest(tokenizer.chat_template)
+    if not chats:
+        return None
+    if not tokenizer.chat_template and any(corpus.layout.prompt is None for corpus in chats.values()):
+        raise UserError(NEEDS_TEMPLATE)
+    if not tokenizer.chat_template:
+        log.info("With no chat template, a row is its prompt, its completion and end-of-text.")
+    return Chat(tokenizer, bool(tokenizer.chat_template), data_args.train_on_inputs)
+
+
+def make_chat_rows(
+    split: str,
+    corpus: Conversations,
+    edit: Callable[[dict], dict],
+    chat: Chat | None,
+    config: PreTrainedConfig,
+    data_args: ClmDataArguments,
+    args: TrainingArguments,
+    cache: Cache,
+) -> Rows:
+    """`edit` gets each row before it is rendered."""
+    assert chat is not None
+    size = choose_block_size(data_args, config, usual=LONGEST_BY_DEFAULT)
+    if split != "test":
+        lengths.note(chat.tokenizer, block_size=size)
+    generates = split == "test" or (split == "validation" and data_args.predict_with_generate)
+    encoder = _Encoder(corpus, edit, chat, size, anatomy.position_limit(config), generates)
+    if data_args.streaming and split != "test":
+        return BlockStream(encoder.logged, shuffle_seed(split, args))
+    features = datasets.Features(BLOCKS | ({QUESTION: TEXT} if generates else {}))
+    table = cache.rows(_encoded, features, encoder=encoder)
+    if not len(table):
+        raise UserError(f"The {split} part of {corpus.source.name} has no good rows.")
+    if split != "test":
+        log.info(f"{split}: {len(table):,} sequences of up to {size} tokens")
+    return table
+
+
+def _encoded(notes: list[str], encoder: "_Encoder") -> Iterator[dict]:
+    return encoder.rows(notes)
+
+
+@dataclass
+class _Encoder:
+    corpus: Conversations
+    edit: Callable[[dict], dict]
+    chat: Chat
+    size: int
+    positions: int | None
+    generates: bool
+
+    def logged(self) -> Iterator[dict]:
+        """A stream tells what it has lost when it stops, as it may never be read to its end."""
+        notes: list[str] = []
+        try:
+            yield from self.rows(notes)
+        finally:
+            for note in notes:
+                log.info(note)
+
+    def rows(self, notes: list[str]) -> Iterator[dict]:
+        bad_rows, lost = BadRows(self.corpus.skip_bad_rows), Counter[str]()
+        try:
+            for row in self.corpus.rows(BadRows(self.corpus.skip_bad_rows)):
+                with bad_rows:
+                    yield from self._sequences(row, lost)
+        finally:
+            notes += bad_rows.summary()
+            if lost["rows"]:
+                notes.append(
+                    f"{self.corpus.source.name}: {lost['rows']:,} rows are cut to {self.size} tokens "
+                    f"(--block_size), and lose {lost['targets']:,} targets."
+                )
+
+    def _sequences(self, row: Row, lost: Counter[str]) -> list[dict]:
+        cells = self.edit(row.cells)
+        try:
+            question = self._question(cells) if self.generates else None
+            if question and self.corpus.is_test:
+                return [{"input_ids": question["ids"], QUESTION: json.dumps(question)}]
+            whole = self.chat.encode(cells["messages"], cells["tools"])
+        except BadRow as error:
+            raise BadRow(f"{row.place}: {error}") from None
+        kept = [{name: values[: self.size] for name, values in sequence.items()} for sequence in whole]
+        kept = [sequence for sequence in kept if _targets(sequence)]
+        if not kept:
+            raise row.bad(f"no answer is left within its first {self.size} tokens (--block_size)")
+        if missing := sum(len(_targets(one)) for one in whole) - sum(len(_targets(one)) for one in kept):
+            lost.update(rows=1, targets=missing)
+        for sequence in kept:
+            text = self.chat.tokenizer.decode(_targets(sequence), skip_special_tokens=True)
+            sequence |= {"bytes": len(text.encode()), "rows": int(sequence is kept[0])}
+            sequence |= {QUESTION: json.dumps(question) if sequence is kept[0] else ""} if question else {}
+        return kept
+
+    def _question(self, cells: dict) -> dict:
+        """The conversation up to its last answer, which is the reference."""
+        messages, tools, reference = cells["messages"], cells["tools"], None
+        answers = [
+            place for place, message in enumerate(messages) if place and message["role"] == "assistant"
+        ]
+        if answers and (answers[-1] == len(messages) - 1 or not self.corpus.is_test):
+            messages, answer = messages[: answers[-1]], messages[answers[-1]]
+            reference = answer["content"]
+            if "tool_calls" in answer and self.chat.template:  # as a generation would be decoded
+                written = self.chat.tokenizer.encode(self.chat.template.turn([*messages, answer], tools)[1])
+                reference = self.chat.tokenizer.decode(written, skip_special_tokens=True)
+        ids = self.chat.prompt_ids(messages, tools)
+        if self.positions and len(ids) >= self.positions:
+            raise BadRow(
+                f"the prompt has {len(ids):,} tokens, and fills the model's {self.positions:,} positions."
+            )
+        prompt = messages[0]["content"] if len(messages) == 1 else messages
+        return {"id": cells["id"], "prompt": prompt, "reference": reference, "ids": ids}
+
+
+def _targets(sequence: dict) -> list[int]:
+    return [label for label in sequence["labels"][1:] if label != IGNORE]

@@ -1,0 +1,148 @@
+"""What a chat template makes of a turn: the prompt that the model is served, and what it must write."""
+
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from datetime import datetime
+from functools import partial
+from itertools import count
+from typing import Any
+
+import jinja2
+from transformers import PreTrainedTokenizerBase as Tokenizer
+
+from utils_common import UserError
+from utils_common.data.text_files import BadRow
+
+from .messages import REASONING, Message
+
+DATE = datetime(2025, 1, 1)  # for templates that insert today's, which would change scores overnight
+MARK = "Zq{}qZ"  # text that no template holds or changes
+ASKED: list[Message] = [{"role": "user", "content": "Hello."}]
+TAG = re.compile(r"\s*(<[^<>\s]+>|\[/?[A-Z_]+\])")
+
+
+@dataclass
+class Template:
+    """The tokenizer's own. A fault that lies in one conversation is a `BadRow`, with no place yet."""
+
+    tokenizer: Tokenizer
+    lead: str = field(init=False)  # between the generation prompt and an answer's text
+    end: str = field(init=False)  # the token that ends a turn
+    trailer: str | None = field(init=False)  # what follows that; None if the template has no such token
+
+    def __post_init__(self) -> None:
+        self._checked: set[str] = set()
+        try:
+            prompt, whole = self.prompt(ASKED, None), self.render([*ASKED, _answer(MARK)], None)
+        except BadRow as error:
+            raise UserError(
+                f"Even for a single question, {error} Give another with --chat_template."
+            ) from None
+        if not whole.startswith(prompt) or MARK not in whole:
+            raise UserError(
+                "This chat template does not write an answer after its own generation prompt, so there is "
+                "nothing to learn from it. Give another with --chat_template."
+            )
+        self.lead, _, after = whole[len(prompt) :].partition(MARK)
+        added = sorted(self.tokenizer.added_tokens_encoder, key=len, reverse=True)
+        tag = TAG.match(after)
+        end = next(
+            (token for token in added if token.strip() and after.lstrip().startswith(token)), tag and tag[1]
+        )
+        if not (end or self.tokenizer.eos_token):
+            raise UserError(
+                "Neither the chat template nor the tokenizer has a token that could end an answer."
+            )
+        self.end, self.trailer = (end, after.partition(end)[2]) if end else (self.tokenizer.eos_token, None)
+
+    def render(self, messages: list[Message], tools: list | None, **options: Any) -> Any:
+        try:
+            options = {"tokenize": False, "strftime_now": lambda form: DATE.strftime(form), **options}
+            return self.tokenizer.apply_chat_template(messages, tools, **options)
+        except (jinja2.TemplateError, TypeError, ValueError) as error:
+            raise BadRow(f"the chat template fails: {str(error).rstrip('.')}.") from None
+
+    def prompt(self, messages: list[Message], tools: list | None) -> str:
+        return self.render(messages, tools, add_generation_prompt=True)
+
+    def prompt_ids(self, messages: list[Message], tools: list | None) -> list[int]:
+        options = {"tokenize": True, "return_dict": False, "tokenizer_kwargs": {"verbose": False}}
+        return self.render(messages, tools, add_generation_prompt=True, **options)
+
+    def turn(self, messages: list[Message], tools: list | None) -> tuple[str, str]:
+        """The last message's prompt, and its own text up to and including the token that ends it."""
+        prompt, whole = self.prompt(messages[:-1], tools), self.render(messages, tools)
+        before = prompt
+        if not whole.startswith(before):  # Mistral's moves the system message to whichever turn is last
+            before = self.render([*messages[:-1], _answer(MARK)], tools).rpartition(self.lead + MARK)[0]
+        if not before or not whole.startswith(before):
+            raise BadRow("the chat template does not write this answer after its generation prompt.")
+        text = whole[len(before) :]
+        return prompt, text + self.end if self.trailer is None else text.removesuffix(self.trailer)
+
+    def ends(self) -> set[str]:
+        """What a turn may end with. Some templates end a tool call with a token of its own."""
+        call = {"id": "call00001", "type": "function", "function": {"name": "f", "arguments": {}}}
+        with suppress(BadRow):
+            _, text = self.turn([*ASKED, _answer("") | {"tool_calls": [call]}], None)
+            return {
+                self.end,
+                *(token for token in self.tokenizer.added_tokens_encoder if text.endswith(token)),
+            }
+        return {self.end}
+
+    def require_whole(self, messages: list[Message], tools: list | None) -> None:
+        """Each part must show in the first text that holds it. Later ones may leave out old reasoning."""
+        parts: dict[str, tuple[int, str]] = {}
+        marks = (MARK.format(number) for number in count())
+
+        def mark(place: int, what: str) -> str:
+            parts[made := next(marks)] = place, what
+            return made
+
+        marked = [_marked(message, partial(mark, place)) for place, message in enumerate(messages)]
+        named = [
+            tool | {"function": tool["function"] | {"name": mark(0, "the tools")}} for tool in tools or ()
+        ]
+        if (shape := str([message["role"] for message in messages]) + str(parts)) in self._checked:
+            return
+        answers = [
+            place for place, message in enumerate(messages) if place and message["role"] == "assistant"
+        ]
+        texts = {place: "".join(self.turn(marked[: place + 1], named or None)) for place in answers}
+        if messages[-1]["role"] != "assistant":
+            texts[len(messages)] = self.prompt(marked, named or None)
+        dropped = [
+            what
+            for made, (place, what) in parts.items()
+            if made not in next((text for answer, text in texts.items() if answer >= place), made)
+        ]
+        if dropped:
+            raise BadRow(
+                f"the chat template drops {' and '.join(dict.fromkeys(dropped))}. "
+                "Give one that keeps every part, with --chat_template."
+            )
+        self._checked.add(shape)
+
+
+def _answer(content: str) -> Message:
+    return {"role": "assistant", "content": content}
+
+
+def _marked(message: Message, mark: Callable[[str], str]) -> Message:
+    """The message with a mark in the place of each of its parts."""
+    role, content = message["role"], message["content"]
+    made = message | {key: mark("the reasoning") for key in REASONING if message.get(key)}
+    if content.strip():
+        thought = (
+            f"<think>{mark('the reasoning')}</think>" if role == "assistant" and "</think>" in content else ""
+        )
+        made["content"] = thought + mark(f"the text of a message from the {role}")
+    if "tool_calls" in message:
+        made["tool_calls"] = [
+            call | {"function": {"name": mark("a tool call"), "arguments": {"key": mark("a tool call")}}}
+            for call in message["tool_calls"]
+        ]
+    return made

@@ -1,0 +1,147 @@
+"""Which rows of which source make each split, and whether they are plain text or conversations."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import islice
+
+import datasets
+
+from utils_common import TrainingArguments, UserError
+from utils_common.cache import Cache
+from utils_common.console import log
+from utils_common.data import sources
+from utils_common.data.cells import Row, column_key
+from utils_common.data.sources import Source
+from utils_common.data.text_files import BadRows
+from utils_common.flags import ModelArguments
+
+from .chat import layouts
+from .chat.layouts import Conversations
+from .corpus import Corpus
+from .flags import ClmDataArguments
+
+MOST_HELD_FROM_A_STREAM = 1000
+ROWS_THAT_DECIDE = 1000  # whether a table holds lines
+TEXT_COLUMNS = ("text", "content", "document", "body")
+OTHER_COLUMNS = ("id", "idx", "index")
+SURVEY = datasets.Features(facts=datasets.Value("string"))
+
+Split = Corpus | Conversations
+
+
+def find_corpora(
+    data_args: ClmDataArguments, model_args: ModelArguments, args: TrainingArguments, cache: Cache
+) -> dict[str, Split]:
+    """Each split that the run needs. Local files are read through once, to check and count them."""
+    if args.do_train and data_args.streaming and args.max_steps <= 0 and not args.dry_run:
+        raise UserError("Training with --streaming needs --max_steps, because a stream has no length.")
+    dataset = (
+        sources.open_dataset(data_args, model_args, data_args.streaming) if data_args.dataset_name else {}
+    )
+    wanted = sources.wanted_splits(args)
+    found = {
+        split: sources.find_source(split, data_args, dataset) for split in {"train", "validation", *wanted}
+    }
+    has_no_validation = found["validation"] is None and data_args.validation_split_percentage > 0
+
+    corpora = {}
+    for split in wanted:
+        holds_out = has_no_validation and split != "test"
+        source = found["train" if holds_out else split]
+        if source is None:
+            raise UserError(f"This run needs {split} data. Give --{split}_file or --dataset_name.")
+        source.record(split, args)
+        corpus = _surveyed(_recognised(source, data_args, is_test=split == "test"), cache)
+        start, stop = 0, corpus.stop
+        if holds_out:
+            held = _held_out(corpus, data_args.validation_split_percentage)
+            if not held and args.do_eval:
+                raise UserError(
+                    f"{source.name} has one row, too few to hold any out. Give --validation_file."
+                )
+            start, stop = (held, stop) if split == "train" else (0, held)
+        if limit := sources.row_limit(split, data_args):
+            stop = min(start + limit, stop or start + limit)
+        corpora[split] = replace(corpus, start=start, stop=stop)
+        log.info(f"{split}: {corpus} {start + 1:,} to {f'{stop:,}' if stop else 'the end'} of {source.name}")
+    if (
+        (scored := corpora.get("validation"))
+        and data_args.predict_with_generate
+        and isinstance(scored, Corpus)
+    ):
+        raise UserError(f"--predict_with_generate needs answers to compare with. {layouts.NAME_THEM}")
+    if isinstance(scored, Conversations) and data_args.eval_stride:
+        raise UserError("--eval_stride is for plain text. A conversation is never split.")
+    return corpora
+
+
+def _recognised(source: Source, data_args: ClmDataArguments, is_test: bool) -> Split:
+    skip = data_args.skip_bad_rows
+    if source.is_text:
+        if is_test:
+            raise UserError(
+                f"{source.name}: prompts go into a table with a `prompt` column, or one of `messages`."
+            )
+        return Corpus(source, None, data_args.keep_linebreaks, skip)
+    named = (data_args.text_column_name, data_args.prompt_column_name, data_args.completion_column_name)
+    known = [*TEXT_COLUMNS, *OTHER_COLUMNS, *layouts.COLUMNS, *(column_key(name) for name in named if name)]
+    row = next(source.rows(known, BadRows(skip)), None)
+    if row is None:
+        raise UserError(f"{source.name} has no rows.")
+    column = _text_column(row, data_args)
+    if layout := layouts.find_layout(row, data_args, column, is_test):
+        return Conversations(source, layout, skip, is_test)
+    if column is None:
+        raise UserError(
+            f"{source.name} has the columns {', '.join(name[:40] for name in row.cells)}. Say which holds "
+            f"the text, with --text_column_name. {layouts.NAME_THEM} If it has no header, give "
+            "--column_names."
+        )
+    corpus = Corpus(source, column, data_args.keep_linebreaks, skip)
+    return replace(corpus, rows_are_documents=_holds_documents(corpus, column, data_args.rows_are))
+
+
+def _text_column(row: Row, data_args: ClmDataArguments) -> str | None:
+    wanted = [column_key(data_args.text_column_name)] if data_args.text_column_name else TEXT_COLUMNS
+    options = [name for name in wanted if name in row.cells][:1]
+    if not options and not data_args.text_column_name:
+        options = [name for name in row.cells if name not in OTHER_COLUMNS]
+    return options[0] if len(options) == 1 else None
+
+
+def _holds_documents(corpus: Corpus, column: str, rows_are: str) -> bool:
+    """Rows that are single lines and keep their line break, as WikiText's do, were cut from one text."""
+    if rows_are != "auto":
+        return rows_are == "documents"
+    rows = islice(corpus.source.rows([column], BadRows(corpus.skip_bad_rows)), ROWS_THAT_DECIDE)
+    texts = (text for row in rows if isinstance(text := row.cells.get(column), str) and text)
+    return any(text.find("\n") != len(text) - 1 for text in texts)
+
+
+def _held_out(corpus: Split, percentage: float) -> int:
+    """A stream passes over its held-out rows at each start and on each rank, so they are few."""
+    size, is_stream = corpus.stop, isinstance(corpus.source.dataset, datasets.IterableDataset)
+    if size is None:  # only a stream that ends early is counted
+        size = sum(1 for _ in islice(corpus.source.dataset, 2 * MOST_HELD_FROM_A_STREAM))
+        if size == 2 * MOST_HELD_FROM_A_STREAM:
+            return MOST_HELD_FROM_A_STREAM
+    held = min(max(1, round(size * percentage / 100)), size - 1)
+    return min(held, MOST_HELD_FROM_A_STREAM) if is_stream else held
+
+
+def _surveyed(corpus: Split, cache: Cache) -> Split:
+    """The corpus with its number of rows and its columns."""
+    dataset = corpus.source.dataset
+    if isinstance(dataset, datasets.IterableDataset):  # reading it through would mean downloading it all
+        split = (dataset.info.splits or {}).get(str(dataset.split))
+        return replace(corpus, stop=split.num_examples or None if split else None)
+    corpus = replace(corpus, **json.loads(cache.rows(_survey, SURVEY, corpus=corpus)[0]["facts"]))
+    if not corpus.stop:
+        raise UserError(f"{corpus.source.name} is empty.")
+    return corpus
+
+
+def _survey(notes: list[str], corpus: Split) -> Iterator[dict[str, object]]:
+    yield {"facts": json.dumps(corpus.survey(bad_rows := BadRows(corpus.skip_bad_rows)))}
+    notes += bad_rows.summary()
