@@ -29,7 +29,7 @@ TOLERANCE = 1e-4 if ON_GPUS else 0  # GPU kernels need not sum in the same order
 
 
 @pytest.fixture(autouse=True)
-def _ran_on(request):
+def _ran_on(request, _hide_gpus):
     """For the table. Each forked rank asserts its device, and `launch` reads it from the log."""
     ranks = 1 if "one_rank" in request.node.name else 2
     request.node.user_properties.append(("ran on", "{} x {} {}".format(ranks, *placement(ranks))))
@@ -92,7 +92,9 @@ def test_compile_with_accumulation(flags, tmp_path, task, mode):
     check_compiled_run(flags, tmp_path, task, mode)
 
 
-@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize(
+    "task", [pytest.param(task, marks=[pytest.mark.cpu] * (GPUS == 1)) for task in TASKS]
+)
 def test_fsdp2(flags, tmp_path, task):
     for name, extra in ("ddp", ""), ("fsdp", "--fsdp"):
         command = f"{flags(task)} {BEST} --optim sgd --learning_rate 0.1 {extra}"

@@ -1,13 +1,19 @@
 """The parts of a transformers model, found by looking at it and not by its name."""
 
 import copy
+from contextlib import suppress
 
 import torch
 import transformers
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-POSITION_SETTINGS = ("max_position_embeddings", "max_seq_len")
+POSITION_SETTINGS = (
+    "max_position_embeddings",
+    "max_seq_len",
+    "max_encoder_position_embeddings",
+    "max_decoder_position_embeddings",
+)
 
 
 def head_names(model: PreTrainedModel) -> list[str]:
@@ -31,10 +37,16 @@ def name_of(part: nn.Module, model: nn.Module) -> str:
     return next(name for name, other in model.named_modules() if other is part)
 
 
+def embedding_name(model: PreTrainedModel) -> str | None:
+    with suppress(NotImplementedError, StopIteration):  # a model that reads characters has none
+        return f"{name_of(model.get_input_embeddings(), model)}.weight"
+    return None
+
+
 def position_limit(config: PreTrainedConfig) -> int | None:
     """The most tokens that a row may have, if the model has such a limit."""
     config = config.get_text_config()
-    positions = next(filter(None, (getattr(config, name, None) for name in POSITION_SETTINGS)), None)
+    positions = min(filter(None, (getattr(config, name, None) for name in POSITION_SETTINGS)), default=None)
     if positions is None or positions < 0:
         return None
     if type(config) not in transformers.MODEL_MAPPING:

@@ -141,6 +141,10 @@ class TrainingArguments(transformers.TrainingArguments):
     def _refuse_unsafe_combinations(self) -> None:
         if self.fsdp and ranks.world_size() == 1:
             raise UserError("--fsdp shards a model over several processes. Launch with torchrun, or drop it.")
+        if self.fsdp and self.use_cpu and torch.cuda.is_available():
+            raise UserError(
+                "--fsdp would shard onto the GPUs in spite of --use_cpu. Set CUDA_VISIBLE_DEVICES= instead."
+            )
         from_launcher = os.getenv("FSDP_VERSION", "1") if os.getenv("ACCELERATE_USE_FSDP") == "true" else 2
         asked = self.fsdp_config.get("version", 2) if isinstance(self.fsdp_config, dict) else 2
         if int(asked if self.fsdp else from_launcher) != 2:

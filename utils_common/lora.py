@@ -60,7 +60,7 @@ def add_adapter(
     )
     try:
         return _peft().get_peft_model(model, config)
-    except ValueError as error:
+    except (ValueError, TypeError) as error:
         raise UserError(f"--lora_target_modules: {error}") from None
 
 

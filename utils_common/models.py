@@ -121,15 +121,11 @@ def load_model(
         new_weights = sorted({*new_weights, *_renew_output_layer(model)})
     new_tokens = _fit_vocabulary(model, tokenizer, model_args)
 
-    if (
-        base
-        and args.do_train
-        and new_tokens
-        and new_tokens.stop > load_config(model_args).get_text_config().vocab_size
-    ):
-        raise UserError(
-            f"{name} is an adapter with no rows for the added tokens. Start from its base model, {base}."
-        )
+    if new_tokens and not args.do_train and not base:
+        log.warning(f"The last {len(new_tokens)} tokens are untrained, and will stand for an average one.")
+    if new_tokens and args.do_train and base:
+        _require_rows_in_adapter(new_tokens.stop, base, model_args)
+
     if base:
         model = lora.load_adapter(model, str(name), args.do_train, _hub_options(model_args, name))
         new_weights = lora.not_covered(model, new_weights)
@@ -172,6 +168,8 @@ def _load_pretrained(
             f"backbone, such as {min(backbone & new)}. Its weights go by other names, or belong to another "
             "config."
         )
+    if (embedding := anatomy.embedding_name(model)) in (new - resized).intersection(weights):
+        raise UserError(f"{name} has no {embedding}, so its token embedding would start at random.")
     return model, sorted(new.intersection(weights))
 
 
@@ -221,11 +219,19 @@ def _fit_vocabulary(model: PreTrainedModel, tokenizer: Tokenizer | None, model_a
     return range(known or rows, size)
 
 
+def _require_rows_in_adapter(tokens: int, base: str, model_args: ModelArguments) -> None:
+    if tokens > load_config(model_args).get_text_config().vocab_size:
+        raise UserError(
+            f"{model_args.model_name_or_path} is an adapter with no rows for the added tokens. Start from "
+            f"its base model, {base}."
+        )
+
+
 def _report_random(
     names: list[str], model_args: ModelArguments, args: TrainingArguments, can_train: bool
 ) -> None:
     source = model_args.model_name_or_path or "a checkpoint"
-    line = f"{len(names)} tensors are not in {source} and start at random: {first_few(names, 4)}"
+    line = f"{len(names)} tensors do not come from {source}, and start at random: {first_few(names, 4)}"
     if not can_train:
         raise UserError(f"{line}. This adapter is for another task: start from its base model.")
     if not args.do_train and (args.do_eval or args.do_predict) and not model_args.allow_random_head:

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.cpu
 @pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3"])
 def test_qa_starts_from_a_language_models_backbone(run, tmp_path, kind):
     base = zoo.save(tmp_path / "base", kind, "clm")
-    assert "2 tensors are not in" in run("qa", base, f"{plain.STEPS} --learning_rate 0").ok().log
+    assert "2 tensors do not come from" in run("qa", base, f"{plain.STEPS} --learning_rate 0").ok().log
     assert plain.gap(plain.load(tmp_path / "out", "qa").base_model, plain.load(base, "clm").base_model) == 0
 
 
@@ -93,3 +93,17 @@ def test_added_tokens_in_spare_rows_are_trained_under_lora(run, tmp_path):
     merged = peft.PeftModel.from_pretrained(plain.load(base, "clm"), tmp_path / "out").merge_and_unload()
     moved = (merged.lm_head.weight != plain.load(base, "clm").lm_head.weight).any(dim=1)
     assert moved.nonzero().tolist() == [[400]]
+
+
+def test_an_untrained_encoder_is_refused_in_bfloat16_too(run, tmp_path):
+    base = zoo.save(tmp_path / "base", "bert", "clm", initializer_range=0.02)
+    run("clm", base, f"{plain.STEPS} --dtype bfloat16").refused("bidirectional")
+    run("clm", zoo.save(tmp_path / "experts", "mixtral", "clm"), "--do_eval --dtype bfloat16").ok()
+
+
+def test_a_missing_token_embedding_is_an_error(run, tmp_path):
+    path = zoo.save(tmp_path / "base", "llama", "clm") / "model.safetensors"
+    weights = safetensors.torch.load_file(path)
+    del weights["model.embed_tokens.weight"]
+    safetensors.torch.save_file(weights, path)
+    run("clm", path.parent, plain.STEPS).refused("token embedding would start at random")

@@ -133,9 +133,7 @@ def test_a_long_conversation_is_cut_and_counted(run, base, tmp_path):
     log = run("--do_eval --validation_file a.jsonl --block_size 50").ok().log
     lost = plain_scores(base, [messages])[0] - results(tmp_path / "out")["eval_tokens"]
     assert lost > 0 and f"1 rows are cut to 50 tokens (--block_size), and lose {lost} targets" in log
-    run("--do_eval --validation_file a.jsonl --block_size 8").refused(
-        "a.jsonl, record 1", "no answer is left"
-    )
+    run("--do_eval --validation_file a.jsonl --block_size 8").refused("a.jsonl, line 1", "no answer is left")
 
 
 def test_the_script_can_change_the_messages(run, base, tmp_path):
@@ -163,7 +161,7 @@ def test_one_score_one_model_and_an_exact_resume(run, tmp_path, extra):
         and weight_gap(tmp_path / "out", tmp_path / "two") == 0
     )
     run(f"{SAMPLE} {extra} --model_name_or_path out --do_eval", 3, out="three").ok()
-    assert results(tmp_path / "three").items() <= results(tmp_path / "out").items()
+    assert results(tmp_path / "three") | {"epoch": 0} == results(tmp_path / "out", "eval") | {"epoch": 0}
 
 
 def plain_generations(folder, prompts, most):
@@ -198,7 +196,8 @@ def test_generations_equal_plain_generate_on_any_number_of_ranks(run, tmp_path, 
 
 
 TEXT_METRIC = """
-import datasets, evaluate
+import datasets
+import evaluate
 
 class Length(evaluate.Metric):
     def _info(self):

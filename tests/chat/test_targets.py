@@ -87,7 +87,7 @@ def test_a_call_is_a_target_and_its_result_is_not():
         ),
         (
             [{"role": "system", "content": "a"}, *talk("a", "a")],
-            chats.PLAIN.replace("s %}<", "s[-2:] %}<", 1),
+            chats.PLAIN.replace("messages", "messages if m.role != 'system'"),
             "system",
         ),
         (talk("a", "b", "c", "d"), None, "--chat_template"),

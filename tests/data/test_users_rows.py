@@ -140,3 +140,17 @@ def test_a_file_flag_is_not_cut_to_its_last_value(run, tmp_path):
     ):
         (tmp_path / name).write_text(text)
         script("glue", f"{tmp_path / name}").refused("train_file 2 times")
+
+
+@pytest.mark.parametrize(
+    "texts", [["Good, fun film", "Dull", "Slow"], ["Dull", "Nice", "A film; text", "Fine", "Good"]]
+)
+def test_one_line_does_not_choose_the_delimiter(tmp_path, texts):
+    (tmp_path / "a.tsv").write_text("\n".join(["phrase", *texts]))
+    assert cells(tmp_path / "a.tsv") == [[text] for text in texts]
+
+
+def test_a_bad_row_does_not_settle_what_quotes_mean(tmp_path):
+    (tmp_path / "a.tsv").write_text('label\ttext\ngood\t"one\nbad\ttwo"\ngood\n')
+    with pytest.raises(UserError, match="may join these lines"):
+        cells(tmp_path / "a.tsv")

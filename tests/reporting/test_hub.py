@@ -1,5 +1,8 @@
 """What reaches the Hub, what the card says, and how its data sets are read. A stand-in plays its client."""
 
+import atexit
+import contextlib
+import io
 import re
 import shutil
 import time
@@ -11,8 +14,8 @@ import huggingface_hub
 import pytest
 import transformers
 
-from tests.helpers import faults, plain, zoo
-from tests.helpers.launch import ROOT, SAMPLES, alone, contents, read, results, script
+from tests.helpers import faults, plain, tiny, zoo
+from tests.helpers.launch import ROOT, SAMPLES, alone, contents, read, results, script, spawn
 from tools.events import read_events
 
 pytestmark = pytest.mark.cpu
@@ -80,9 +83,6 @@ def test_a_slow_upload_outlasts_the_time_out_and_a_failed_one_loses_nothing(flag
 
 
 def run_snippet(folder):
-    import contextlib
-    import io
-
     code = re.search(r"```python\n(.*?)```", (folder / "README.md").read_text(), re.DOTALL)[1]
     with contextlib.chdir(folder), contextlib.redirect_stdout(io.StringIO()) as printed:
         exec(code, names := {})
@@ -171,3 +171,41 @@ def test_callbacks_get_each_final_score_once_and_under_its_own_name(models, tmp_
     )
     for keys in job.ok().values[0].values():
         assert [key for key in keys if "accuracy" in key] == ["eval_accuracy", "eval_accuracy_mm"]
+
+
+def push_from_my_script(folder, in_job, fails):
+    stand_in_for_uploads(folder / "hub", fails=fails)
+    settings = {"push_to_hub": True, "hub_strategy": "end", "max_steps": 1}
+    trainer = tiny.trainer(folder / "out", trainer={"train_dataset": tiny.rows(4)}, **settings)
+    with trainer.job() if in_job else contextlib.nullcontext():
+        trainer.train_and_save()
+    atexit._run_exitfuncs()  # a forked process would skip them
+
+
+@pytest.mark.parametrize("in_job", [True, False])
+def test_a_script_of_your_own_uploads_its_model_or_fails(tmp_path, in_job):
+    spawn(2, push_from_my_script, tmp_path / "a", in_job, False).ok()
+    assert (tmp_path / "a/hub/0/model.safetensors").exists()
+    job = spawn(1, push_from_my_script, tmp_path / "b", in_job, True)
+    assert job.codes == [1] and "the hub is down" in job.log
+
+
+def upload_slowly_and_lose_a_rank(folder):
+    stand_in_for_uploads(folder, seconds=100)
+    faults.at_step(3, faults.kill, 1)
+
+
+def test_a_job_that_fails_does_not_wait_for_its_uploads(flags, tmp_path):
+    before = partial(upload_slowly_and_lose_a_rank, tmp_path)
+    assert (
+        script("glue", f"{flags('glue')} {PUSH} --output_dir {tmp_path}", 2, before=before).seconds_apart < 30
+    )
+
+
+def test_the_last_checkpoint_is_sent_and_the_card_names_the_scored_file(flags, tmp_path):
+    command = f"{flags('glue')} {PUSH} --save_steps 1 --hub_strategy checkpoint --output_dir {tmp_path}/out"
+    script("glue", command, before=partial(stand_in_for_uploads, tmp_path / "hub", 1)).ok()
+    assert read(max(tmp_path.glob("hub/*/last-checkpoint")) / "trainer_state.json")["global_step"] == 4
+    card = huggingface_hub.ModelCard.load(tmp_path / "out/README.md")
+    assert {result.dataset_name for result in card.data.eval_results} == {"reviews_dev.csv"}
+    assert "| step |" not in card.text

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
-from functools import partial
+from functools import cache, partial
 from itertools import count
 from typing import Any
 
@@ -59,7 +59,8 @@ class Template:
 
     def render(self, messages: list[Message], tools: list | None, **options: Any) -> Any:
         try:
-            options = {"tokenize": False, "strftime_now": lambda form: DATE.strftime(form), **options}
+            source = _dated(self.tokenizer.get_chat_template(tools=tools))
+            options = {"tokenize": False, "chat_template": source, "strftime_now": None, **options}
             return self.tokenizer.apply_chat_template(messages, tools, **options)
         except (jinja2.TemplateError, TypeError, ValueError) as error:
             raise BadRow(f"the chat template fails: {str(error).rstrip('.')}.") from None
@@ -125,6 +126,14 @@ class Template:
                 "Give one that keeps every part, with --chat_template."
             )
         self._checked.add(shape)
+
+
+@cache
+def _dated(source: str) -> str:
+    """transformers lets no function into a template, so its calls for the date are replaced in its text."""
+    return re.sub(
+        r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""", lambda call: repr(DATE.strftime(call[2])), source
+    )
 
 
 def _answer(content: str) -> Message:

@@ -37,12 +37,13 @@ def read_csv(path: Path, layout: Layout, known: Collection[str], bad_rows: BadRo
     delimiters = [layout.delimiter] if layout.delimiter else list(dict.fromkeys(usual + ",;\t|"))
     if not any(line.strip() for line in top):
         return
-    split = functools.partial(_split, quotechar='"' if layout.quotechar is None else layout.quotechar)
+    usual_quote = '"' if layout.quotechar is None else layout.quotechar
+    split = functools.partial(_split, quotechar=usual_quote)
     if layout.column_names:
         names, start, spaced = [column_key(name) for name in layout.column_names], 0, False
         delimiter = max(delimiters, key=lambda d: sum(len(split(line, d)) == len(names) for line in top))
     else:
-        header, delimiter = _find_header(top, delimiters, known, split)
+        header, delimiter = _find_header(top, delimiters, known, usual_quote)
         names = [column_key(name) for name in split(top[header], delimiter)]
         start, spaced = header + 1, f"{delimiter} " in top[header]  # as typed by hand: `text, label`
         if any(line.strip(f"{delimiter} \n") for line in top[:header]):
@@ -101,29 +102,28 @@ def _split(line: str, delimiter: str, quotechar: str) -> list[str]:
 
 
 def _find_header(
-    lines: list[str], delimiters: list[str], known: Collection[str], split: Callable[[str, str], list[str]]
+    lines: list[str], delimiters: list[str], known: Collection[str], quotechar: str
 ) -> tuple[int, str]:
     """The header's index among the lines, and its delimiter."""
 
-    def rating(line: str, delimiter: str) -> tuple[int, int]:
-        cells = [column_key(cell) for cell in split(line, delimiter) if cell.strip()]
-        return len(set(cells) & set(known)), len(cells)
+    def width(cells: list[str]) -> int:
+        return max((number for number, cell in enumerate(cells, start=1) if cell.strip()), default=0)
 
-    def width(line: str, delimiter: str) -> int:
-        return max(
-            (number for number, cell in enumerate(split(line, delimiter), 1) if cell.strip()), default=0
-        )
-
-    best = [max(delimiters, key=lambda delimiter: rating(line, delimiter)) for line in lines]
-    ratings = [rating(line, delimiter) for line, delimiter in zip(lines, best, strict=True)]
-    # A title has one cell or, if it happens to hold a comma, no known name; and none is above a header.
-    candidates = [number for number, (names, _) in enumerate(ratings) if names >= 2]
-    candidates += [number for number, (names, cells) in enumerate(ratings) if names or cells >= 2]
-    candidates += [number for number, (_, cells) in enumerate(ratings) if cells] + [0]
-    likely = next((number for number in range(candidates[0]) if ratings[number][0]), candidates[0])
-    # But a line as wide as the table is no title, whatever the cells below it happen to say.
-    widths = [width(line, best[likely]) for line in lines]
-    return next(number for number, cells in enumerate(widths) if cells >= widths[likely]), best[likely]
+    ratings = {}
+    for delimiter in delimiters:
+        widest = 0
+        for number, line in enumerate(lines):
+            cells = _split(line, delimiter, quotechar)
+            if width(cells) <= widest:  # a title is narrower than its table, whatever its cells say
+                continue
+            is_first, widest = not widest, width(cells)
+            below = csv.reader(lines[number + 1 :], delimiter=delimiter, **_quoting(quotechar))
+            matches = [widest <= len(row) <= len(cells) for row in below if width(row)]
+            fits = widest > 1 and 2 * sum(matches) > len(matches)
+            names = len(set(map(column_key, cells)).intersection(known))
+            if is_first or fits or (names > 1 and not matches):
+                ratings[number, delimiter] = names, fits, -number, widest
+    return max(ratings, key=ratings.__getitem__, default=(0, delimiters[0]))
 
 
 def _records(path: Path, encoding: str, start: int, delimiter: str, quotechar: str, spaced: bool) -> Records:
@@ -151,27 +151,27 @@ def _records(path: Path, encoding: str, start: int, delimiter: str, quotechar: s
 def _uses_quoting(path: Path, records: Callable[[str], Records], width: int) -> bool:
     """Spreadsheets quote the cells of a TSV file. GLUE, and most scripts, write quotes as they come."""
 
-    def rows(quotechar: str) -> Iterator[tuple[int, list[str]]]:
-        for line, cells in records(quotechar):
-            if isinstance(cells, BadRow):
-                raise cells
-            if not _is_empty(cells):
-                yield line, cells
+    def count(quotechar: str) -> tuple[int, int]:
+        """The rows that do not fit the table, and all rows."""
+        rows = (cells for _, cells in records(quotechar) if isinstance(cells, BadRow) or not _is_empty(cells))
+        fits = Counter(isinstance(cells, list) and len(cells) == width for cells in rows)
+        return fits[False], fits.total()
 
-    even, stray = True, None
-    for line, cells in rows(""):
-        even &= len(cells) == width
-        if stray is None and not all(WELL_QUOTED.fullmatch(cell) for cell in cells if '"' in cell):
-            stray = line
+    def has_stray_quote(cells: list[str] | BadRow) -> bool:
+        return isinstance(cells, BadRow) or not all(
+            WELL_QUOTED.fullmatch(cell) for cell in cells if '"' in cell
+        )
+
+    stray = next((line for line, cells in records("") if has_stray_quote(cells)), None)
     if stray is None:
         return True
     try:  # what looks stray may open a cell with a line break in it
-        quoted_fits = all(len(cells) == width for _, cells in rows('"'))
+        (misfits, rows), (quoted_misfits, quoted_rows) = count(""), count('"')
     except UserError:
         return False
-    if even and quoted_fits and sum(1 for _ in rows('"')) != sum(1 for _ in rows("")):
+    if misfits == quoted_misfits and rows != quoted_rows:
         raise UserError(
             f"{path}, line {stray}: quotes may join these lines into one row, or be just text. Say which, "
             "with --quotechar '\"' or --quotechar none."
         )
-    return quoted_fits and not even
+    return quoted_misfits < misfits

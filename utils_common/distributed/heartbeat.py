@@ -7,7 +7,7 @@ import os
 import select
 import socket
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 CONNECT_SECONDS = 20
 # A machine that is switched off closes nothing. Probes find it after 5 + 4 x 3 seconds of silence.
@@ -20,25 +20,25 @@ class Heartbeat:
         self.peers: dict[socket.socket, int] = {}
         host = os.getenv("MASTER_ADDR") or gather(socket.gethostname())[0]
         is_local = host in ("localhost", "127.0.0.1", "::1") or os.getenv("LOCAL_WORLD_SIZE") == str(size)
-        if rank == 0:
-            with socket.create_server(("127.0.0.1" if is_local else "", 0), backlog=size) as server:
-                gather(server.getsockname()[1])
-                self._accept(server, job, callers=sum(gather(False)))
-        else:
-            self._call("127.0.0.1" if is_local else host, f"{job}{rank:8}", gather)
+        place = "127.0.0.1" if is_local else "", 0
+        with socket.create_server(place, backlog=size) if rank == 0 else nullcontext() as server:
+            port = gather(server and server.getsockname()[1])[0]
+            has_called = rank != 0 and self._call(("127.0.0.1" if is_local else host, port), f"{job}{rank:8}")
+            callers = sum(gather(has_called))
+            if server:
+                self._accept(server, job, callers)
         for peer in self.peers:
             peer.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
             for name in filter(lambda name: hasattr(socket, name), KEEPALIVE):
                 peer.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), KEEPALIVE[name])
         os.register_at_fork(after_in_child=self._close)  # or a loader's worker would keep a dead rank alive
 
-    def _call(self, host: str, greeting: str, gather: Callable[[object], list]) -> None:
-        port = gather(None)[0]
+    def _call(self, address: tuple[str, int], greeting: str) -> bool:
         with suppress(OSError):  # behind a firewall, a dead rank is left to --ddp_timeout
-            peer = socket.create_connection((host, port), CONNECT_SECONDS)
+            peer = socket.create_connection(address, CONNECT_SECONDS)
             peer.sendall(greeting.encode())
             self.peers[peer] = 0
-        gather(bool(self.peers))
+        return bool(self.peers)
 
     def _accept(self, server: socket.socket, job: str, callers: int) -> None:
         server.settimeout(CONNECT_SECONDS)

@@ -39,7 +39,7 @@ def write(
     source = given.get("finetuned_from") or getattr(inner, "name_or_path", None)
     base = source if source and not is_local(source) else None
     task = next(iter(_listed(given.get("tasks"))), None) or snippets.task_of(inner)
-    data_id, data_name = _data(flags, given)
+    data_id, data_name = _data(flags, given, "train")
     length = lengths.of(tokenizer).get("max_seq_length") or lengths.of(tokenizer).get("block_size")
 
     header = {
@@ -50,7 +50,7 @@ def write(
         "base_model": base,
         "datasets": _listed(given.get("dataset_tags") or data_id),
         "tags": ["everyrank", *_listed(given.get("tags")), *_listed(getattr(inner, "model_tags", None))],
-        "model-index": [{"name": name, "results": _index(scores, task, data_id, data_name)}],
+        "model-index": [{"name": name, "results": _index(scores, task, flags, given)}],
     }
     facts = {
         "base model": base
@@ -91,14 +91,16 @@ def _cell(text: str) -> str:
     return text if re.fullmatch(r"([^\W_]|(?<=\w)_(?=\w)|[ .,/()=+%-])*", text) else as_text(text)
 
 
-def _data(flags: Mapping, given: Mapping) -> tuple[str | None, str]:
-    """The data's id on the Hub, if it has one, and its name."""
+def _data(flags: Mapping, given: Mapping, split: str) -> tuple[str | None, str]:
+    """A split's id on the Hub, if it has one, and its name."""
     task, dataset = flags.get("task_name"), flags.get("dataset_name")
     config = task or flags.get("dataset_config_name")
     if named := _listed(given.get("dataset")):
         return None, ", ".join(named)
-    if flags.get("train_file"):
-        return None, Path(flags["train_file"]).name
+    if paths := _listed(flags.get(f"{split}_file")):
+        return None, ", ".join(Path(path).name for path in paths)
+    if split == "validation" and flags.get("train_file") and not (dataset or task):
+        return None, f"a held-out part of {Path(flags['train_file']).name}"
     if (dataset := sources.hub_name(dataset or ("glue" if task else ""))) and not is_local(dataset):
         return dataset, f"{dataset} ({config})" if config else dataset
     return None, Path(dataset).name or "not named"
@@ -110,9 +112,12 @@ def _labels(model: torch.nn.Module) -> str:
     return ", ".join(map(str, names[:LABELS_SHOWN])) + more
 
 
-def _index(scores: dict, task: str | None, data_id: str | None, data_name: str) -> list[dict]:
+def _index(scores: dict, task: str | None, flags: Mapping, given: Mapping) -> list[dict]:
     results = []
     for phase, split in (("eval_", "validation"), ("predict_", "test")):
+        data_id, data_name = _data(flags, given, split)
+        if limit := flags.get(f"max_{phase}samples"):
+            data_name += f", the first {limit:,} rows"
         metrics = [
             {"type": key.removeprefix(phase), "value": float(value)}
             for key, value in scores.items()
@@ -122,6 +127,10 @@ def _index(scores: dict, task: str | None, data_id: str | None, data_name: str) 
             and math.isfinite(value)
         ]
         if metrics:
-            dataset = {"type": data_id or "custom", "name": data_name, "split": split}
+            dataset = {
+                "type": data_id or "custom",
+                "name": data_name,
+                "split": flags.get(f"{split}_split_name") or split,
+            }
             results.append({"task": {"type": task or "other"}, "dataset": dataset, "metrics": metrics})
     return results

@@ -1,15 +1,18 @@
 """Uploads to the Hub. Only what is put into a parcel is sent, never a folder of the user's."""
 
+import atexit
 import json
 import os
 import shutil
-from collections.abc import Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+import sys
+import threading
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
 from pathlib import Path
 
 from transformers.utils.hub import hf_api
 
-from ..console import log
 from ..errors import UserError
 from ..storage import files, owned
 
@@ -42,34 +45,60 @@ class Uploader:
     """Sends parcels in the background, one after the other."""
 
     def __init__(self) -> None:
-        self.thread = ThreadPoolExecutor(max_workers=1)
-        self.last: Future | None = None
+        self.uploads: list[tuple[Future, bool]] = []  # each with whether a later one makes up for it
+        self.threads: list[threading.Thread] = []
+        atexit.register(self._finish)
 
-    @property
-    def is_busy(self) -> bool:
-        return self.last is not None and not self.last.done()
-
-    def send(self, parcel: Path, **where: str | None) -> Future:
+    def send(self, parcel: Path, is_replaceable: bool, **where: str | None) -> Future:
         """`parcel` is deleted once it has been tried."""
+        before, upload = self.threads[-1:], Future[object]()
+        for waiting in (future for future, replaceable in self.uploads if replaceable):
+            waiting.cancel()
+        self.uploads.append((upload, is_replaceable))
 
-        def upload() -> object:
+        def work() -> None:
+            for thread in before:
+                thread.join()
             try:
-                return hf_api().upload_folder(folder_path=parcel, **where)  # type: ignore[call-overload]
+                if upload.set_running_or_notify_cancel():
+                    upload.set_result(hf_api().upload_folder(folder_path=parcel, **where))  # type: ignore[call-overload]
             except Exception as error:
-                log.warning(f"An upload to {where['repo_id']} failed: {error}")
-                raise
-            finally:
-                shutil.rmtree(parcel, ignore_errors=True)
+                upload.set_exception(error)
+            shutil.rmtree(parcel, ignore_errors=True)
 
-        self.last = self.thread.submit(upload)
-        return self.last
+        self.threads.append(threading.Thread(target=work, daemon=True))  # a job that fails must not wait
+        self.threads[-1].start()
+        return upload
 
     def wait(self) -> object:
-        """Only the last upload has to succeed, as it replaces the others."""
-        last, self.last = self.last, None
-        if last is not None and (error := last.exception()):
+        """The last upload's result. One that a later one makes up for may have failed."""
+        uploads, self.uploads = self.uploads, []
+        if uploads:
+            self.threads[-1].join()
+        needed = [future for future, is_replaceable in uploads[:-1] if not is_replaceable] + [
+            f for f, _ in uploads[-1:]
+        ]
+        if error := next(filter(None, (future.exception() for future in needed)), None):
             raise UserError(
-                f"The upload failed: {error}. The model and all results are saved in the output folder. "
-                "Run the same command to try again."
+                f"An upload failed: {error}. The model and all results are saved in the output folder. "
+                "Run the same command to try again: it goes on from the last checkpoint or, with none, "
+                "trains anew."
             )
-        return last and last.result()
+        return needed[-1].result() if needed else None
+
+    @contextmanager
+    def abandoned_on_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self.uploads = []
+            raise
+
+    def _finish(self) -> None:
+        """For a script that ends with no `job()` to wait in."""
+        try:
+            if not hasattr(sys, "last_value"):  # which an uncaught exception leaves
+                self.wait()
+        except UserError as error:
+            print(f"Error: {error}", file=sys.stderr, flush=True)
+            os._exit(1)  # at exit, nothing else changes the exit code

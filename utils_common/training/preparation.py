@@ -128,9 +128,8 @@ class Preparation:
         trainer, args = self.trainer, self.args
         if ranks.world_size() == 1 or trainer.is_fsdp_enabled or args.ddp_find_unused_parameters is not None:
             return
-        is_reentrant = cast(dict, args.activation_checkpointing_kwargs or {}).get(
-            "use_reentrant"
-        )  # it hides weights
+        # The search cannot see into reentrant checkpoints.
+        is_reentrant = cast(dict, args.activation_checkpointing_kwargs or {}).get("use_reentrant")
         search = not is_reentrant and not all(ranks.gather(probes.uses_every_weight(trainer.model)))
         trainer.accelerator.ddp_handler.find_unused_parameters = search
 

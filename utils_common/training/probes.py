@@ -80,14 +80,21 @@ def _row(model: PreTrainedModel, length: int = LENGTH, seed: int = 0) -> Tensor:
 def _output(model: nn.Module, ids: Tensor, mask: Tensor | None = None) -> Tensor:
     # `forward` itself, so that nothing is compiled for these rows.
     output = model.forward(input_ids=ids, attention_mask=torch.ones_like(ids) if mask is None else mask)
-    return next(
-        part for part in output[:] if isinstance(part, Tensor) and part.ndim
-    )  # a router's loss comes first
+    per_row = (part for part in output[:] if isinstance(part, Tensor) and part.ndim)  # not a router's loss
+    return next(per_row)
 
 
-def _differ(first: Tensor, second: Tensor, model: PreTrainedModel) -> bool:
-    tolerance = TOLERANCE if model.dtype.itemsize >= 4 else HALF_TOLERANCE
+def _differ(first: Tensor, second: Tensor, rounds_coarsely: bool) -> bool:
+    tolerance = HALF_TOLERANCE if rounds_coarsely else TOLERANCE
     return bool((first.float() - second.float()).abs().max() > tolerance * first.abs().max())
+
+
+def _is_half(model: PreTrainedModel) -> bool:
+    return model.dtype.itemsize < 4
+
+
+def _has_setting(model: PreTrainedModel, ending: str) -> bool:
+    return any(value for name, value in vars(model.config.get_text_config()).items() if name.endswith(ending))
 
 
 def _fails(model: nn.Module, ids: Tensor) -> bool:
@@ -116,21 +123,20 @@ def find_traits(model: nn.Module, padding_side: str) -> Traits:
 
 
 def _padding_matters(model: PreTrainedModel, row: Tensor, side: str) -> bool:
-    margins, real = ((PADDING, 0), slice(PADDING, None)) if side == "left" else ((0, PADDING), slice(LENGTH))
+    margins = (PADDING, 0) if side == "left" else (0, PADDING)
+
+    def changes(part: nn.Module, filler: int) -> bool:
+        alone = _output(part, row)
+        padded = _output(part, pad(row, margins, value=filler), pad(torch.ones_like(row), margins))
+        if padded.shape != alone.shape:  # it has a value for each token
+            padded = padded[:, margins[0] : margins[0] + alone.shape[1]]
+        return _differ(alone, padded, _is_half(model))
+
+    if changes(model, getattr(model.config.get_text_config(), "pad_token_id", None) or 0):
+        return True
     # The backbone shows a leak that a new head's small weights, or a padding token of zeros, would hide.
-    fillers = {
-        model.base_model: int(row[0, 0]),
-        model: getattr(model.config.get_text_config(), "pad_token_id", 0),
-    }
-    for part, filler in fillers.items():
-        if not _fails(part, row):
-            alone = _output(part, row)
-            padded = _output(part, pad(row, margins, value=filler or 0), pad(torch.ones_like(row), margins))
-            if _differ(
-                alone, padded if padded.shape == alone.shape else padded[:, real][:, : alone.shape[1]], model
-            ):
-                return True
-    return False
+    backbone = model.base_model
+    return backbone is not model and not _fails(backbone, row) and changes(backbone, int(row[0, 0]))
 
 
 def _sparse_parts(model: nn.Module) -> list[PreTrainedModel]:
@@ -165,7 +171,9 @@ def sees_the_future(model: nn.Module) -> bool:
     row, half = _row(inner), LENGTH // 2
     other = torch.cat([row[:, :half], _row(inner, seed=1)[:, half:]], dim=1)
     with _probing(inner):
-        return _differ(_output(inner, row)[:, :half], _output(inner, other)[:, :half], inner)
+        # Rows of one shape round alike, unless experts each get another share of their tokens.
+        is_coarse = _is_half(inner) and _has_setting(inner, "_experts")
+        return _differ(_output(inner, row)[:, :half], _output(inner, other)[:, :half], is_coarse)
 
 
 @torch.no_grad()
@@ -189,7 +197,7 @@ def generates_with_padding(model: nn.Module) -> bool:
         return torch.stack(made.logits)
 
     with _probing(inner), torch.compiler.set_stance("force_eager"):
-        return not _differ(logits(0), logits(PADDING), inner)
+        return not _differ(logits(0), logits(PADDING), _is_half(inner))
 
 
 def uses_every_weight(model: nn.Module) -> bool:
@@ -197,8 +205,7 @@ def uses_every_weight(model: nn.Module) -> bool:
     model, inner = weights.unwrap(model), weights.core(model)
     if not _reads_tokens(inner) or not type(inner).__module__.startswith("transformers."):
         return False
-    settings = vars(inner.config.get_text_config())
-    may_skip = any(settings[name] for name in settings if "layerdrop" in name or name.endswith("_experts"))
+    may_skip = _has_setting(inner, "layerdrop") or _has_setting(inner, "_experts")
     if may_skip or not (model is inner or weights.is_peft(model)):
         return False
     with _probing(inner), torch.enable_grad():

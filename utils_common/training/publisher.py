@@ -13,9 +13,6 @@ from ..storage import files, owned
 if TYPE_CHECKING:
     from .trainer import Trainer
 
-# The other results hold rows, their ids or local paths.
-SCORE_FILES = ("train_results.json", "eval_results.json", "predict_results.json", "all_results.json")
-
 
 class Publisher:
     """Only rank 0 does anything, and no method waits for another rank."""
@@ -23,11 +20,14 @@ class Publisher:
     def __init__(self, trainer: "Trainer") -> None:
         self.trainer, self.args = trainer, trainer.args
         self.uploader = hub.Uploader()
+        self.has_published = False  # since the last training began
 
     def card(self, **given: Any) -> str:
         trainer = self.trainer
         logged = next((entry for entry in reversed(trainer.state.log_history) if "eval_samples" in entry), {})
-        scores = only_scores(logged | trainer.output.results)
+        scores = only_scores(
+            {key: value for key, value in logged.items() if key != "step"} | trainer.output.results
+        )
         return card.write(
             self.args, trainer.model, trainer.processing_class, scores, trainer.hub_model_id, given
         )
@@ -41,7 +41,8 @@ class Publisher:
             return None
         trainer.notify("on_push_begin")
         trainer.output.write_model_card(text := self.card(**given))
-        scores = [name for name in SCORE_FILES if folder / name in owned.claimed(folder)]
+        # The other results hold rows, their ids or local paths.
+        scores = [path.name for path in owned.claimed(folder) if path.name.endswith("_results.json")]
         parcel = self._parcel(folder, [*(trainer.checkpointer.model_files or ()), *scores])
         (parcel / "README.md").write_text(text, encoding="utf-8")
         return self._send(parcel, message, token, revision)
@@ -50,18 +51,19 @@ class Publisher:
         args = self.args
         if ranks.rank() != 0 or args.hub_strategy == "end":
             return
-        if self.uploader.is_busy and not args.hub_always_push and args.hub_strategy != "all_checkpoints":
-            return
         self.trainer.notify("on_push_begin")
         parcel = self._parcel(path, model_files)
         if args.hub_strategy != "every_save":  # the user asks for the whole checkpoint, paths and all
             name = "last-checkpoint" if args.hub_strategy == "checkpoint" else path.name
             for file in files.files_in(path):
                 owned.link(file, parcel / name / file.relative_to(path))
-        self._send(parcel, f"Training in progress, step {self.trainer.state.global_step}")
-
-    def wait(self) -> object:
-        return self.uploader.wait()
+        is_last = self.trainer.control.should_training_stop
+        is_replaceable = not (is_last or args.hub_always_push or args.hub_strategy == "all_checkpoints")
+        self._send(
+            parcel,
+            f"Training in progress, step {self.trainer.state.global_step}",
+            is_replaceable=is_replaceable,
+        )
 
     def _parcel(self, folder: Path, names: list[str]) -> Path:
         with files.writing(self.args.output_path):
@@ -71,10 +73,16 @@ class Publisher:
         return parcel
 
     def _send(
-        self, parcel: Path, message: str | None, token: str | None = None, revision: str | None = None
+        self,
+        parcel: Path,
+        message: str | None,
+        token: str | None = None,
+        revision: str | None = None,
+        is_replaceable: bool = False,
     ) -> Future:
         return self.uploader.send(
             parcel,
+            is_replaceable,
             repo_id=self.trainer.hub_model_id,
             commit_message=message,
             token=token or self.args.hub_token,

@@ -178,7 +178,8 @@ class Trainer(transformers.Trainer):
         if trial is not None:
             raise UserError("hyperparameter_search is not supported: launch each trial as a run of its own.")
         args = self.args
-        with ranks.watched():
+        with ranks.watched(), self.publisher.uploader.abandoned_on_failure():
+            self.publisher.has_published = False
             private.memory_tracker(self).start()
             if self.model_init is not None:
                 self.preparation.renew_model()
@@ -294,19 +295,20 @@ class Trainer(transformers.Trainer):
     def job(self, task: str | None = None) -> Iterator[None]:
         """The run counts as finished only when this block ends, so a restart also redoes its end.
 
-        Given the Hub's name for the task, it then publishes a model that was trained.
+        With --push_to_hub, or given the Hub's name for the task, it then publishes a model that was trained.
         """
         self._in_job = True
         try:
-            with ranks.watched():
+            with ranks.watched(), self.publisher.uploader.abandoned_on_failure():
                 self.output.take()
                 yield
                 if self.args.merge_adapter and self.run_state is None:
                     self.checkpointer.save_merged()
-                if self.run_state is not None and task is not None:
+                is_due = self.run_state is not None and not any(ranks.gather(self.publisher.has_published))
+                if is_due and (task is not None or self.args.push_to_hub):
                     self.publish(tasks=task)
                 with ranks.patiently():
-                    self.publisher.wait()
+                    self.publisher.uploader.wait()
             if self.run_state is not None:
                 run_folder.mark_finished(self.args, self.checkpointer.best_step)
         finally:
@@ -317,7 +319,7 @@ class Trainer(transformers.Trainer):
     def train_and_save(self, samples: int | None = None) -> None:
         """Train, and save the model, the log and the training metrics. `samples` counts the user's rows."""
         metrics = self.train().metrics
-        self.save_model(_internal_call=self._in_job)  # a job uploads it at its end
+        self.save_model()
         self.save_state()
         self.save_metrics("train", metrics | {"train_samples": samples})
 
@@ -325,7 +327,8 @@ class Trainer(transformers.Trainer):
         folder = Path(output_dir or self.args.output_path)
         with self.output.saving_model(folder, is_final=self.run_state is not None and not self.is_in_train):
             self.checkpointer.save_model(folder)
-        if self.args.push_to_hub and not _internal_call and folder == self.args.output_path:
+        is_pushed_later = _internal_call or self._in_job
+        if self.args.push_to_hub and not is_pushed_later and folder == self.args.output_path:
             self.publisher.push("Model save")
 
     def save_state(self) -> None:
@@ -348,14 +351,16 @@ class Trainer(transformers.Trainer):
         **card: Any,
     ) -> Any:
         """Save the model, and upload it with its card and scores. Inside `job()`, the block's end waits."""
+        self.publisher.has_published = True
         if self.hub_model_id is None:
             self.init_hf_repo(token, private)
         self.save_model(_internal_call=True)
         upload = self.publisher.push(commit_message, token, revision, **card)
-        return self.publisher.wait() if blocking and not self._in_job else upload
+        return self.publisher.uploader.wait() if blocking and not self._in_job else upload
 
     def publish(self, **card: Any) -> None:
         """Write the model card and, with --push_to_hub, upload the model that was saved."""
+        self.publisher.has_published = True
         if not self.args.push_to_hub:
             self.create_model_card(**card)
         elif self._in_job and self.checkpointer.model_files is not None:
