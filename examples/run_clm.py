@@ -15,7 +15,17 @@ from transformers import PreTrainedTokenizerBase as Tokenizer
 
 import utils_clm
 from utils_clm import ClmDataArguments, ClmModelArguments, ClmTrainer
-from utils_common import Batch, Cache, Inputs, PadCollator, TrainingArguments, cli, models, rank_zero_first
+from utils_common import (
+    Batch,
+    Cache,
+    Inputs,
+    PadCollator,
+    TrainingArguments,
+    cli,
+    models,
+    rank_zero_first,
+    validation_data,
+)
 from utils_common.dry_run import dry_run
 from utils_common.flags import MetricArguments
 from utils_common.metrics import ExtraMetrics
@@ -98,7 +108,7 @@ def main() -> None:
         args=args,
         data_collator=PadCollator(pad_token_id=0),  # no token sees what follows it, so any id will do
         train_dataset=rows.get("train"),
-        eval_dataset=rows.get("validation"),
+        eval_dataset=validation_data(rows),
         processing_class=tokenizer,
         compute_metrics=compute_metrics,
         chat=chat,
@@ -113,7 +123,7 @@ def main() -> None:
         if args.do_train:
             trainer.train_and_save(samples=corpora["train"].size)
         if args.do_eval:
-            utils_clm.save_scores(trainer, trainer.evaluate())
+            utils_clm.evaluate(trainer, corpora, rows)
         if args.do_predict:
             trainer.answerer.predict(rows["test"], score_answers)
 

@@ -11,7 +11,7 @@ For a GLUE task, give --task_name mrpc in place of the two files.
 from typing import Any
 
 from torch import nn
-from torch.nn.functional import cross_entropy, mse_loss
+from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy, mse_loss
 from transformers import AutoModelForSequenceClassification, BatchEncoding, EvalPrediction
 from transformers import PreTrainedTokenizerBase as Tokenizer
 
@@ -21,16 +21,16 @@ from utils_common import (
     Cache,
     Inputs,
     PadCollator,
-    Trainer,
     TrainingArguments,
     cli,
     models,
     rank_zero_first,
+    validation_data,
 )
 from utils_common.dry_run import dry_run
 from utils_common.flags import MetricArguments
 from utils_common.metrics import ExtraMetrics
-from utils_glue import GlueDataArguments, GlueModelArguments, Labels
+from utils_glue import GlueDataArguments, GlueModelArguments, GlueTrainer, GlueTrainingArguments, Labels
 
 
 def tokenize(batch: Batch, tokenizer: Tokenizer, max_length: int, labels: Labels) -> BatchEncoding:
@@ -42,7 +42,7 @@ def tokenize(batch: Batch, tokenizer: Tokenizer, max_length: int, labels: Labels
     return features
 
 
-class MyTrainer(Trainer):
+class MyTrainer(GlueTrainer):
     extra_columns = ()  # features that the loss takes and the model does not
     loss_is_plain_mean = True  # no row's loss depends on another row, so a step may be split by length
 
@@ -51,19 +51,29 @@ class MyTrainer(Trainer):
     ) -> Any:
         outputs = model(**self.model_inputs(inputs))
         logits, labels = outputs.logits.float(), inputs["labels"]
-        if labels.is_floating_point():
+        if labels.ndim == 2:  # several labels a row
+            losses = binary_cross_entropy_with_logits(
+                logits, labels, reduction="none", pos_weight=inputs.get("tag_weight")
+            ).mean(dim=1)
+        elif labels.is_floating_point():
             losses = mse_loss(logits[:, 0], labels, reduction="none")
         else:
             losses = cross_entropy(
                 logits, labels, reduction="none", label_smoothing=self.args.label_smoothing_factor
             )
-        loss = losses.sum() / self.divisor(inputs)  # the number of rows, unless you override count_targets
+        losses = losses * inputs.get("row_weight", 1)  # from --class_weights and --weight_column_name
+        loss = losses.sum() / self.divisor(inputs)  # the number of rows, or the sum of those weights
         return (loss, outputs) if return_outputs else loss
 
 
 def main() -> None:
-    data_args, model_args, metric_args, args = cli.parse_flags(
-        __doc__, GlueDataArguments, GlueModelArguments, MetricArguments, TrainingArguments
+    data_args, model_args, glue_args, metric_args, args = cli.parse_flags(
+        __doc__,
+        GlueDataArguments,
+        GlueModelArguments,
+        GlueTrainingArguments,
+        MetricArguments,
+        TrainingArguments,
     )
     with rank_zero_first():
         cache = Cache(model_args, data_args)
@@ -73,6 +83,7 @@ def main() -> None:
         labels.configure(config)
         max_length = models.sequence_length(data_args.max_seq_length, config, tokenizer)
         features = utils_glue.make_features(tokenize, tables, cache, tokenizer, max_length, labels)
+        utils_glue.add_weights(features, labels, glue_args, data_args)
         extra_metrics = ExtraMetrics(metric_args, model_args)
         model = models.load_model(AutoModelForSequenceClassification, config, model_args, args, tokenizer)
 
@@ -89,7 +100,7 @@ def main() -> None:
         args=args,
         data_collator=PadCollator(models.padding_id(config, tokenizer), width, tokenizer.padding_side),
         train_dataset=features.get("train"),
-        eval_dataset=features.get("validation"),
+        eval_dataset=validation_data(features),
         processing_class=tokenizer,
         compute_metrics=compute_metrics,
         preprocess_logits_for_metrics=lambda logits, _: logits[0] if isinstance(logits, tuple) else logits,
@@ -102,7 +113,7 @@ def main() -> None:
         if args.do_train:
             trainer.train_and_save(samples=len(tables["train"]))
         if args.do_eval:
-            utils_glue.evaluate(trainer, tables, features, labels)
+            utils_glue.evaluate(trainer, features, labels, data_args, glue_args.tune_thresholds)
         if args.do_predict:
             utils_glue.predict(trainer, features, labels, data_args)
 

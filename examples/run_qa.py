@@ -16,7 +16,17 @@ from transformers import AutoModelForQuestionAnswering, EvalPrediction
 from transformers import PreTrainedTokenizerBase as Tokenizer
 
 import utils_qa
-from utils_common import Batch, Cache, Inputs, PadCollator, TrainingArguments, cli, models, rank_zero_first
+from utils_common import (
+    Batch,
+    Cache,
+    Inputs,
+    PadCollator,
+    TrainingArguments,
+    cli,
+    models,
+    rank_zero_first,
+    validation_data,
+)
 from utils_common.dry_run import dry_run
 from utils_common.flags import MetricArguments, ModelArguments
 from utils_common.metrics import ExtraMetrics
@@ -82,7 +92,7 @@ def main() -> None:
         data_args=data_args,
         data_collator=PadCollator(models.padding_id(config, tokenizer), width),
         train_dataset=windows.get("train"),
-        eval_dataset=windows.get("validation"),
+        eval_dataset=validation_data(windows),
         processing_class=tokenizer,
         compute_metrics=compute_metrics,
     )
@@ -94,9 +104,9 @@ def main() -> None:
         if args.do_train:
             trainer.train_and_save(samples=len(questions["train"]))
         if args.do_eval:
-            utils_qa.answer(trainer, "eval", questions["validation"], windows["validation"])
+            utils_qa.answer(trainer, "eval", questions, windows)
         if args.do_predict:
-            utils_qa.answer(trainer, "predict", questions["test"], windows["test"])
+            utils_qa.answer(trainer, "predict", questions, windows)
 
 
 if __name__ == "__main__":

@@ -6,8 +6,10 @@ from .chat.layouts import Conversations
 from .chat.rows import make_chat, make_chat_rows
 from .configs import choose_block_size, make_config
 from .flags import ClmDataArguments, ClmModelArguments
+from .margins import measures
 from .packing import tokenize_pieces
-from .scores import save_scores, score, scored_tokens
+from .reports import evaluate
+from .scores import score, scored_tokens
 from .splits import find_corpora
 from .trainer import ClmTrainer
 
@@ -17,13 +19,14 @@ __all__ = [
     "ClmTrainer",
     "Conversations",
     "choose_block_size",
+    "evaluate",
     "exact_match",
     "find_corpora",
     "make_blocks",
     "make_chat",
     "make_chat_rows",
     "make_config",
-    "save_scores",
+    "measures",
     "score",
     "scored_tokens",
     "tokenize_pieces",

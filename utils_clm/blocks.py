@@ -18,9 +18,10 @@ from utils_common.data.rows import Rows
 
 from .corpus import PIECE_CHARACTERS, Corpus, Piece
 from .flags import ClmDataArguments
-from .packing import added_columns, pack
+from .packing import TOKEN_BYTES, UNIT, added_columns, pack
 
 SHUFFLE_BLOCKS = 1000
+FEWEST_DOCUMENTS = 10
 TOKENS, COUNT, FLAG = datasets.List(datasets.Value("int32")), datasets.Value("int64"), datasets.Value("bool")
 TEXT, NUMBERS = datasets.Value("string"), datasets.List(datasets.Value("float32"))
 PIECES = datasets.Features(text=TEXT, rows=COUNT, first=FLAG, last=FLAG, **{user_columns.PACKED: TEXT})
@@ -45,25 +46,41 @@ def make_blocks(
     lengths.note(tokenizer, block_size=size)
     stride = size if split == "train" else data_args.eval_stride or size
     settings = {"tokenizer": tokenizer, "rows_are_documents": corpus.rows_are_documents}
+    by = None if split == "train" else unit_of(corpus)
     if data_args.streaming:
         return BlockStream(
-            partial(_streamed, corpus, tokenize, settings, size, stride), shuffle_seed(split, args)
+            partial(_streamed, corpus, tokenize, settings, size, stride, by), shuffle_seed(split, args)
         )
     tokens = cache.map(tokenize, cache.rows(_pieces, PIECES, corpus=corpus), **settings)
-    added = dict.fromkeys(added_columns(tokens.column_names), NUMBERS)
-    blocks = cache.rows(_blocks, datasets.Features(BLOCKS | added), tokens=tokens, size=size, stride=stride)
+    added = dict.fromkeys(added_columns(tokens.column_names), NUMBERS) | dict.fromkeys(
+        (UNIT, TOKEN_BYTES) if by else (), TOKENS
+    )
+    blocks = cache.rows(
+        _blocks, datasets.Features(BLOCKS | added), tokens=tokens, size=size, stride=stride, by=by
+    )
     if not len(blocks) or len(blocks[0]["input_ids"]) < 2:
         raise UserError(f"The {split} part of {corpus.source.name} has fewer than two tokens.")
     log.info(f"{split}: {len(blocks):,} blocks of up to {size} tokens")
     return blocks
 
 
+def unit_of(corpus: Corpus) -> str:
+    """What may count as independent. A few long documents are cut into runs, like one text."""
+    return (
+        "document"
+        if corpus.rows_are_documents and (corpus.size or FEWEST_DOCUMENTS) >= FEWEST_DOCUMENTS
+        else "run"
+    )
+
+
 def _pieces(notes: list[str], corpus: Corpus) -> Iterator[dict]:
     return (piece.as_row() for piece in corpus.pieces())
 
 
-def _blocks(notes: list[str], tokens: datasets.Dataset, size: int, stride: int) -> Iterator[dict]:
-    return pack((row for batch in tokens.iter(batch_size=16) for row in _as_rows(batch)), size, stride)
+def _blocks(
+    notes: list[str], tokens: datasets.Dataset, size: int, stride: int, by: str | None
+) -> Iterator[dict]:
+    return pack((row for batch in tokens.iter(batch_size=16) for row in _as_rows(batch)), size, stride, by)
 
 
 def _as_rows(batch: dict[str, list]) -> Iterator[dict]:
@@ -73,12 +90,14 @@ def _as_rows(batch: dict[str, list]) -> Iterator[dict]:
 def shuffle_seed(split: str, args: TrainingArguments) -> int | None:
     if split != "train" or args.train_sampling_strategy != "random":
         return None
-    return args.seed if args.data_seed is None else args.data_seed
+    return args.seed_for_data
 
 
-def _streamed(corpus: Corpus, tokenize: Callable, settings: dict, size: int, stride: int) -> Iterator[dict]:
+def _streamed(
+    corpus: Corpus, tokenize: Callable, settings: dict, size: int, stride: int, by: str | None
+) -> Iterator[dict]:
     batches = (tokenize(batch, **settings) for batch in _batches(corpus))
-    return pack((row for batch in batches for row in _as_rows(batch)), size, stride)
+    return pack((row for batch in batches for row in _as_rows(batch)), size, stride, by)
 
 
 @dataclass

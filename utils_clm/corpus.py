@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from utils_common.data import user_columns
 from utils_common.data.sources import Source
+from utils_common.data.splits import row_key
 from utils_common.data.text_files import BadRows
 
 PIECE_CHARACTERS = 1 << 16
@@ -52,6 +53,17 @@ class Corpus:
             count += piece.rows
             columns.update(user_columns.names_in([piece.others]))
         return {"stop": count, "other_columns": sorted(columns)}
+
+    def row_keys(self) -> Iterator[str]:
+        """Of each row that has any text."""
+        if self.column is None:
+            texts = (part for lines in self._chosen_lines() for part, _ in lines)
+        else:
+            texts = (
+                text
+                for text, _ in islice(self._documents(BadRows(self.skip_bad_rows)), self.start, self.stop)
+            )
+        return (row_key(text) for text in texts if text.strip())
 
     def pieces(self, bad_rows: BadRows | None = None) -> Iterator[Piece]:
         if self.column is None:

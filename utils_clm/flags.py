@@ -49,8 +49,3 @@ class ClmDataArguments(DataArguments):
     train_on_inputs: bool = flag(False, "Score every token of a conversation, and not only the answers.")
     predict_with_generate: bool = flag(False, "Also generate and score the last answer in each evaluation.")
     max_new_tokens: int = flag(256, "The most tokens that a generated answer may have.")
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if not 0 <= self.validation_split_percentage < 100:
-            raise UserError("--validation_split_percentage must be at least 0 and below 100.")

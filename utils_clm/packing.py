@@ -8,7 +8,10 @@ from transformers import PreTrainedTokenizerBase as Tokenizer
 
 from utils_common import UserError
 from utils_common.collate import IGNORE
+from utils_common.data.rows import NOTE
 
+UNIT, TOKEN_BYTES = f"{NOTE}unit of the text", f"{NOTE}bytes of each token"  # for intervals
+RUN_BYTES = 2048  # counted in bytes, so that any two tokenizers agree on the runs
 OUR_COLUMNS = {"ids", "bytes", "rows", "input_ids", "attention_mask", "token_type_ids", "offset_mapping"}
 
 
@@ -80,14 +83,16 @@ def _byte_counts(text: str, ends: np.ndarray) -> np.ndarray:
     return np.diff(byte_of_character[np.maximum.accumulate(ends)], prepend=0).astype(np.int32)
 
 
-def pack(pieces: Iterable[dict], size: int, stride: int) -> Iterator[dict]:
+def pack(pieces: Iterable[dict], size: int, stride: int, by: str | None = None) -> Iterator[dict]:
     """Windows of `size` tokens that move by `stride`, down to the last short one.
 
     `labels` leaves out the tokens that an earlier window has scored. Each window also says how
-    many bytes it scores and how many of the user's rows it is the first to reach.
+    many bytes it scores and how many of the user's rows it is the first to reach. With `by`,
+    each token also tells its bytes and its unit: its `document`, or its `run` of text.
     """
     waiting: dict[str, np.ndarray] = {}  # a value for each token that is not behind us yet
     scored = rows = 0  # how many tokens at the front the last window covered
+    documents = passed = 0
 
     def window() -> dict:
         front = {name: values[:size].copy() for name, values in waiting.items()}
@@ -101,11 +106,20 @@ def pack(pieces: Iterable[dict], size: int, stride: int) -> Iterator[dict]:
             "bytes": int(sizes[max(scored, 1) :].sum()),
             "rows": rows,
             **front,
+            **({TOKEN_BYTES: sizes} if by else {}),
         }
 
     for piece in pieces:
         new = {name: np.asarray(piece[name], dtype=np.int32) for name in ("ids", "bytes")}
         new |= {name: np.asarray(piece[name], dtype=np.float32) for name in added_columns(piece)}
+        if by:
+            documents, ends = documents + piece["rows"], passed + new["bytes"].cumsum()
+            new[UNIT] = (
+                np.full(len(ends), documents - 1)
+                if by == "document"
+                else np.maximum(ends - 1, 0) // RUN_BYTES
+            )
+            passed += int(new["bytes"].sum())
         waiting = {name: np.concatenate([waiting.get(name, part[:0]), part]) for name, part in new.items()}
         rows += piece["rows"]
         while len(waiting["ids"]) > size:

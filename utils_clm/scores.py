@@ -8,8 +8,6 @@ import numpy as np
 from utils_common import UserError
 from utils_common.collate import IGNORE
 
-from .trainer import ClmTrainer
-
 
 def score(sums: dict[str, np.ndarray]) -> dict[str, float]:
     nats, tokens = math.fsum(sums["loss"].tolist()), int(sums["tokens"].sum())
@@ -25,14 +23,6 @@ def score(sums: dict[str, np.ndarray]) -> dict[str, float]:
         "tokens": tokens,
         "samples": int(sums["rows"].sum()),
     }
-
-
-def save_scores(trainer: ClmTrainer, metrics: dict[str, float]) -> None:
-    """The results file also has the perplexity under its bare name, where the stock script puts it."""
-    bare = {"perplexity": metrics["eval_perplexity"]} if "eval_perplexity" in metrics else {}
-    if trainer.generates and trainer.answerer.latest:
-        trainer.answerer.write("eval")
-    trainer.save_metrics("eval", metrics | bare)
 
 
 def scored_tokens(sums: dict[str, np.ndarray], targets: np.ndarray) -> tuple[list[int], list[int]]:

@@ -1,6 +1,7 @@
 """Which rows of which source make each split, and whether they are plain text or conversations."""
 
 import json
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
@@ -10,7 +11,7 @@ import datasets
 from utils_common import TrainingArguments, UserError
 from utils_common.cache import Cache
 from utils_common.console import log
-from utils_common.data import sources
+from utils_common.data import sources, splits
 from utils_common.data.cells import Row, column_key
 from utils_common.data.sources import Source
 from utils_common.data.text_files import BadRows
@@ -39,22 +40,21 @@ def find_corpora(
     dataset = (
         sources.open_dataset(data_args, model_args, data_args.streaming) if data_args.dataset_name else {}
     )
-    wanted = sources.wanted_splits(args)
-    found = {
-        split: sources.find_source(split, data_args, dataset) for split in {"train", "validation", *wanted}
-    }
-    has_no_validation = found["validation"] is None and data_args.validation_split_percentage > 0
+    holds_out = bool(data_args.validation_split_percentage) and not sources.find_source(
+        "validation", data_args, dataset
+    )
+    found = sources.find_sources(data_args, args, dataset, may_lack=["validation"] if holds_out else [])
+    if holds_out and args.do_eval:
+        if not (whole := found.get("train") or sources.find_source("train", data_args, dataset)):
+            raise UserError("This run needs validation data. Give --validation_file or --dataset_name.")
+        found["validation"] = whole
+        whole.record("validation", args)
 
     corpora = {}
-    for split in wanted:
-        holds_out = has_no_validation and split != "test"
-        source = found["train" if holds_out else split]
-        if source is None:
-            raise UserError(f"This run needs {split} data. Give --{split}_file or --dataset_name.")
-        source.record(split, args)
+    for split, source in found.items():
         corpus = _surveyed(_recognised(source, data_args, is_test=split == "test"), cache)
         start, stop = 0, corpus.stop
-        if holds_out:
+        if holds_out and split != "test":
             held = _held_out(corpus, data_args.validation_split_percentage)
             if not held and args.do_eval:
                 raise UserError(
@@ -65,15 +65,28 @@ def find_corpora(
             stop = min(start + limit, stop or start + limit)
         corpora[split] = replace(corpus, start=start, stop=stop)
         log.info(f"{split}: {corpus} {start + 1:,} to {f'{stop:,}' if stop else 'the end'} of {source.name}")
-    if (
-        (scored := corpora.get("validation"))
-        and data_args.predict_with_generate
-        and isinstance(scored, Corpus)
-    ):
+    for split in splits.in_phase(corpora, "eval"):
+        _check_validation(split, corpora, data_args, args, cache)
+    return corpora
+
+
+def _check_validation(
+    split: str, corpora: dict[str, Split], data_args: ClmDataArguments, args: TrainingArguments, cache: Cache
+) -> None:
+    scored, trained = corpora[split], corpora.get("train")
+    if isinstance(scored, Corpus) and data_args.predict_with_generate:
         raise UserError(f"--predict_with_generate needs answers to compare with. {layouts.NAME_THEM}")
     if isinstance(scored, Conversations) and data_args.eval_stride:
         raise UserError("--eval_stride is for plain text. A conversation is never split.")
-    return corpora
+    if trained and not isinstance(trained.source.dataset, datasets.IterableDataset):
+        counts = json.loads(cache.rows(_overlap, SURVEY, scored=scored, trained=trained)[0]["facts"])
+        splits.note_overlap(split, counts["shared"], counts["rows"], args)
+
+
+def _overlap(notes: list[str], scored: Split, trained: Split) -> Iterator[dict[str, object]]:
+    times = Counter(scored.row_keys())
+    shared = {key for key in trained.row_keys() if key in times}
+    yield {"facts": json.dumps({"shared": sum(times[key] for key in shared), "rows": times.total()})}
 
 
 def _recognised(source: Source, data_args: ClmDataArguments, is_test: bool) -> Split:

@@ -16,6 +16,8 @@ from .chat.answers import Answerer
 from .chat.targets import Chat
 from .flags import ClmDataArguments
 from .head import SummedLoss, scores_in_slices, token_scores
+from .margins import sums_by_unit
+from .packing import TOKEN_BYTES, UNIT
 
 
 def _next(values: Tensor, filler: int) -> Tensor:
@@ -36,7 +38,7 @@ class ClmTrainer(Trainer):
     Under --predict_with_generate, the sums also hold the `generations`, and the labels are their references.
     """
 
-    extra_columns: tuple[str, ...] = ("bytes", "rows")
+    extra_columns: tuple[str, ...] = ("bytes", "rows", UNIT, TOKEN_BYTES)
     loss_is_plain_mean = predicts_next_token = True
 
     def __init__(
@@ -60,6 +62,7 @@ class ClmTrainer(Trainer):
             self.label_smoother or self.is_compiled or self.args.use_liger_kernel
         ) and has_plain_head(core(self.model))
         self._scored: _Scored | None = None
+        self.latest_sums: dict | None = None
         self.generates = data_args is not None and data_args.predict_with_generate
         if chat is not None and data_args is not None:
             stops = anatomy.stop_tokens(inner := core(self.model))
@@ -167,11 +170,14 @@ class ClmTrainer(Trainer):
             "bytes": inputs["bytes"],
             "rows": inputs["rows"],
         }
+        if UNIT in inputs:
+            sums |= sums_by_unit(inputs, losses, predicted == targets, targets != IGNORE)
         if self.keep_tokens:
             return loss, sums | {"predicted": predicted}, targets
         return loss, sums, sums["tokens"]
 
     def post_process(self, dataset: Rows, predictions: Any, labels: Any) -> tuple[Any, Any]:
+        self.latest_sums = predictions
         if not self.generates:
             return predictions, labels
         answers = self.answerer.answer(dataset)
@@ -180,5 +186,6 @@ class ClmTrainer(Trainer):
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         super().log(logs, start_time)
-        if self.generates and "eval_samples" in logs:
-            self.answerer.show("eval")
+        for key in logs if self.generates else ():
+            if key.startswith("eval_") and key.endswith("_samples"):
+                self.answerer.show(key.removesuffix("_samples"))

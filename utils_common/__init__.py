@@ -3,6 +3,7 @@
 from .arguments import TrainingArguments
 from .cache import Cache
 from .collate import Inputs, PadCollator
+from .data.splits import validation_data
 from .data.user_columns import Batch
 from .distributed.ranks import rank_zero_first
 from .errors import UserError
@@ -17,4 +18,5 @@ __all__ = [
     "TrainingArguments",
     "UserError",
     "rank_zero_first",
+    "validation_data",
 ]

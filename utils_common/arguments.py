@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 
 from . import private
@@ -35,6 +36,10 @@ PER_NODE = re.compile(
 )
 
 
+def lower_is_better(metric: str) -> bool:
+    return not LOWER_IS_BETTER.isdisjoint(metric.lower().split("_"))
+
+
 def require_same_settings(settings: Mapping[str, object]) -> None:
     shared = {f"--{name}": str(value) for name, value in settings.items() if not PER_NODE.search(name)}
     ranks.require_agreement(shared, "settings", "Give every node the same command.")
@@ -52,6 +57,8 @@ class Provenance:
     settings: dict[str, object] = field(default_factory=dict)  # every flag, but no token
     task: dict[str, object] = field(default_factory=dict)  # the script's flags that decide the model
     data: dict[str, str] = field(default_factory=dict)  # each split's digest
+    overlap: dict[str, int] = field(default_factory=dict)  # each validation set's rows that are trained on
+    held_out: list[str] = field(default_factory=list)  # the ids of the rows taken from the training data
 
 
 @dataclass(repr=False)
@@ -85,12 +92,16 @@ class TrainingArguments(transformers.TrainingArguments):
         return Path(str(self.output_dir))
 
     @property
+    def seed_for_data(self) -> int:
+        return self.seed if self.data_seed is None else self.data_seed
+
+    @property
     def global_batch_size(self) -> int:
         return self.per_device_train_batch_size * self.gradient_accumulation_steps * ranks.world_size()
 
     def __getstate__(self) -> dict[str, object]:
         # These arguments are pickled into training_args.bin, which people share with the model.
-        return self.__dict__ | {"hub_token": None, "provenance": vars(self.provenance)}
+        return self.__dict__ | {"hub_token": None, "provenance": vars(self.provenance) | {"held_out": []}}
 
     def __setstate__(self, state: dict) -> None:
         self.__dict__ |= state | {"provenance": Provenance(**state["provenance"])}
@@ -102,8 +113,7 @@ class TrainingArguments(transformers.TrainingArguments):
         told = os.getenv("ACCELERATE_USE_CPU", "").lower() in ("1", "true")
         self.use_cpu: bool = self.use_cpu or told or devices.must_use_cpu()
         if self.greater_is_better is None and self.metric_for_best_model:
-            words = set(self.metric_for_best_model.lower().split("_"))
-            self.greater_is_better: bool | None = not words & LOWER_IS_BETTER
+            self.greater_is_better: bool | None = not lower_is_better(self.metric_for_best_model)
         if os.getenv("ACCELERATE_DYNAMO_BACKEND", "no").lower() != "no" and not self.torch_compile_backend:
             self.torch_compile_backend: str | None = os.environ["ACCELERATE_DYNAMO_BACKEND"].lower()
             self.torch_compile_mode: str | None = os.getenv("ACCELERATE_DYNAMO_MODE")

@@ -16,7 +16,7 @@ from typing import Any, NoReturn, cast
 from transformers import HfArgumentParser
 from transformers.hf_argparser import string_to_bool
 
-from . import console, usage
+from . import console, lengths, usage
 from .arguments import TrainingArguments, require_same_settings
 from .distributed import ranks
 from .distributed.signals import exit_code
@@ -30,14 +30,8 @@ NEVER_SAVED = {"token", "hub_token", "local_rank"}
 NOT_DECISIVE = {
     *("token", "cache_dir", "trust_remote_code", "overwrite_cache", "preprocessing_num_workers", "metric"),
     *("train_file", "validation_file", "test_file", "data_dir", "dataset_name", "dataset_revision"),
-    *(
-        "test_split_name",
-        "max_predict_samples",
-        "n_best_size",
-        "pad_to_max_length",
-        "allow_random_head",
-        "chat_template",
-    ),
+    *("test_split_name", "max_predict_samples", "n_best_size", "pad_to_max_length"),
+    *("allow_random_head", "chat_template", "tune_thresholds"),
 }
 
 
@@ -84,8 +78,8 @@ def _read_command_line(parser: _Parser) -> dict[str, object]:
             action.nargs, action.const = "?", True
     actions = {action.dest: action for action in reversed(parser._actions) if action.dest != "help"}
     words = [word for word in sys.argv[1:] if not word.startswith(("--local-rank=", "--local_rank="))]
-    if words and not words[0].startswith("-"):
-        parser.set_defaults(**read_settings(Path(words.pop(0)), actions))
+    settings = read_settings(Path(words.pop(0)), actions) if words and not words[0].startswith("-") else {}
+    parser.set_defaults(**settings)
     _refuse_repeats(words, actions)
     namespace, unknown = parser.parse_known_args(words)
     if unknown:
@@ -95,6 +89,12 @@ def _read_command_line(parser: _Parser) -> dict[str, object]:
             raise UserError("A value on the command line has no flag. A settings file must come first.")
         faults = dict.fromkeys(usage.describe_unknown(word, "flag --", actions) for word in flags)
         raise UserError("\n".join(fault[0].upper() + fault[1:] for fault in faults))
+    if not namespace.do_train:  # a model is scored as it was trained, unless the user says otherwise
+        saved = lengths.saved_with(vars(namespace))
+        parser.set_defaults(
+            **{name: saved[name] for name in saved if name in actions and settings.get(name) is None}
+        )
+        namespace = parser.parse_args(words)
     return vars(namespace)
 
 
@@ -103,7 +103,10 @@ def _refuse_repeats(words: list[str], actions: dict[str, argparse.Action]) -> No
     given = Counter(word[2:].partition("=")[0].replace("-", "_") for word in words if word.startswith("--"))
     for name, times in given.items():
         if times > 1 and name in actions and name.endswith(("_file", "dataset_name")):
-            raise UserError(f"--{name} is given {times} times, and only the last would count. Give it once.")
+            several = ", followed by all the files" if actions[name].nargs == "+" else ""
+            raise UserError(
+                f"--{name} is given {times} times, and only the last would count. Give it once{several}."
+            )
 
 
 def run(main: Callable[[], None]) -> None:

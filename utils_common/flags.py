@@ -42,8 +42,10 @@ class DataArguments:
     dataset_revision: str | None = flag(None, "Its branch, tag or commit on the hub.")
     train_split_name: str | None = flag(None, "Its split to train on, if not `train`.")
     validation_split_name: str | None = flag(None, "Its split to evaluate on, if not `validation`.")
-    train_file: str | None = flag(None, "CSV, TSV, JSON, JSON Lines or Parquet; text files may be gzipped.")
-    validation_file: str | None = flag(None, "The file to evaluate on.")
+    train_file: str | None = flag(
+        None, "CSV, TSV, XLSX, JSON, JSON Lines or Parquet; text files may be gzipped."
+    )
+    validation_file: str | None = flag(None, "The file to evaluate on, or several.", nargs="+")
     test_split_name: str | None = flag(None, "Its split to predict on, if not `test`.")
     test_file: str | None = flag(None, "The file to predict on. It needs no labels.")
     max_train_samples: int | None = flag(None, "Train on the first N rows only.")
@@ -52,12 +54,19 @@ class DataArguments:
     encoding: str = flag("utf-8", "The text encoding of the files, such as cp1252 or utf-16.")
     delimiter: str | None = flag(None, "What separates cells, if not a comma, semicolon, tab or bar.")
     quotechar: str | None = flag(None, "What a table's cells are quoted with, if not \", or `none`.")
+    sheet_name: str | None = flag(None, "The sheet of a workbook that has several.")
     column_names: list[str] | None = flag(None, "The columns of a CSV or TSV file that has no header.")
     skip_bad_rows: bool = flag(False, "Go on past bad rows, and report how many there were.")
     overwrite_cache: bool = flag(False, "Preprocess again, even if the cache is up to date.")
     preprocessing_num_workers: int | None = flag(None, "How many processes tokenise.")
+    validation_split_percentage: float = flag(10, "With no validation data, hold out this share of the rows.")
 
     def __post_init__(self) -> None:
+        given = self.validation_file
+        self.validation_files = [given] if isinstance(given, str) else list(given or ())
+        self.validation_file = next(iter(self.validation_files), None)
+        if not 0 <= self.validation_split_percentage < 100:
+            raise UserError("--validation_split_percentage must be at least 0 and below 100.")
         for name in COUNTS:
             if (value := getattr(self, name, None)) is not None and value < 1:
                 raise UserError(f"--{name} must be at least 1.")

@@ -71,6 +71,7 @@ def load_tokenizer(model_args: ModelArguments) -> Tokenizer:
     tokenizer = _load(transformers.AutoTokenizer, name, model_args, use_fast=model_args.use_fast_tokenizer)
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # what a folder with no vocabulary loads as
         raise UserError(f"{name} has no tokenizer files. Give --tokenizer_name.")
+    lengths.forget(tokenizer)
     return tokenizer
 
 

@@ -2,19 +2,26 @@
 
 from .examples import read_examples
 from .features import make_features
-from .flags import GlueDataArguments, GlueModelArguments
+from .flags import GlueDataArguments, GlueModelArguments, GlueTrainingArguments
 from .labels import Labels, choose_labels
-from .reports import evaluate, predict, report_evaluation, write_predictions
+from .margins import measures
+from .predictions import write_predictions
+from .reports import evaluate, predict, report_evaluation
 from .scores import decide, score
+from .weights import GlueTrainer, add_weights
 
 __all__ = [
     "GlueDataArguments",
     "GlueModelArguments",
+    "GlueTrainer",
+    "GlueTrainingArguments",
     "Labels",
+    "add_weights",
     "choose_labels",
     "decide",
     "evaluate",
     "make_features",
+    "measures",
     "predict",
     "read_examples",
     "report_evaluation",

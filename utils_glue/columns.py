@@ -53,10 +53,15 @@ class Columns:
     texts: tuple[str, ...]
     label: str | None
     id: str | None
+    tags: tuple[str, ...] = ()  # columns of 0 and 1, in place of `label`
+
+
+def _label_names(data_args: GlueDataArguments) -> list[str]:
+    return split_commas([data_args.label_column_name or "label"]) or []
 
 
 def known_names(data_args: GlueDataArguments) -> set[str]:
-    given = [*(split_commas(data_args.text_column_names) or ()), data_args.label_column_name or "label"]
+    given = [*(split_commas(data_args.text_column_names) or ()), *_label_names(data_args)]
     return {
         *(name for pair in PAIRS for name in pair),
         *TEXTS,
@@ -79,10 +84,20 @@ def pick_columns(
     task = data_args.task
 
     label = _named_label(names, data_args, earlier)
+    tags = (
+        tuple(map(column_key, _label_names(data_args)))
+        if label is None and len(_label_names(data_args)) > 1
+        else ()
+    )
+    if not set(tags) <= set(names):
+        if needs_label:
+            raise UserError(f"--label_column_name names a column that is not there: {found}.")
+        tags = ()
+    free, needs_label = [name for name in free if name not in tags], needs_label and not tags
     if given := split_commas(data_args.text_column_names):
         texts = tuple(map(column_key, given))
-        if len(texts) > 2 or not set(texts) <= set(names):
-            raise UserError(f"--text_column_names must name one or two columns, and {found}.")
+        if not set(texts) <= set(names):
+            raise UserError(f"--text_column_names names a column that is not there: {found}.")
     else:
         usual = [earlier.texts] if earlier else [task.texts, task.tsv_texts or task.texts] if task else []
         texts = next((option for option in usual if set(option) <= set(names)), ())
@@ -102,7 +117,7 @@ def pick_columns(
         label = rest[0]
     if label is None and needs_label:
         raise UserError(f"{found}. Say which holds the label, with --label_column_name.{no_header}")
-    return Columns(texts, label, next((name for name in IDS if name in names), None))
+    return Columns(texts, label, next((name for name in IDS if name in names), None), tags)
 
 
 def _named_label(names: list[str], data_args: GlueDataArguments, earlier: Columns | None) -> str | None:

@@ -3,96 +3,150 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 
 import datasets
 
-from utils_common import TrainingArguments, UserError
+from utils_common import TrainingArguments, UserError, models
 from utils_common.cache import Cache
 from utils_common.console import log
-from utils_common.data import sources, user_columns
-from utils_common.data.cells import as_name, as_number, is_blank
+from utils_common.data import sources, splits, user_columns
+from utils_common.data.cells import Row, as_name, as_number, is_blank
 from utils_common.data.csv_files import Layout
 from utils_common.data.sources import Source
 from utils_common.data.text_files import BadRows
-from utils_common.flags import ModelArguments
+from utils_common.flags import ModelArguments, split_commas
 
+from . import tags
 from .columns import Columns, known_names, pick_columns
 from .flags import GlueDataArguments
 from .tasks import COLA_COLUMNS
 
-PLACE = "place in the file"  # for messages
+PLACE, LINE = "place in the file", "line in the file"  # the first is for messages
 NUMBER = "number in the file"  # from 0, whatever was skipped
+KEY = "key of its texts"
+OUR_NOTES = [PLACE, NUMBER, KEY]
+TEXT, COUNT = datasets.Value("string"), datasets.Value("int64")
 FEATURES = datasets.Features(
-    dict.fromkeys(("id", "text", "text_pair", "label", PLACE, user_columns.PACKED), datasets.Value("string"))
-    | {NUMBER: datasets.Value("int64")}
+    dict.fromkeys(("id", "text", "text_pair", "label", PLACE, KEY, user_columns.PACKED), TEXT)
+    | {NUMBER: COUNT, LINE: COUNT}
 )
+MULTI_LABEL = "multi_label_classification"
+ROWS_THAT_DECIDE = 100  # whether a row's label is a list
 
 
 @dataclass
 class Examples:
-    tables: dict[str, datasets.Dataset]  # train, validation, test and, for MNLI, validation_mm and test_mm
+    tables: dict[str, datasets.Dataset]  # by split; a row's `label` is a list if `has_tags`
     class_names: list[str] | None  # what class ids stand for, where the task or the data set says
+    args: TrainingArguments  # of the run, whose record learns what is held out
+    has_tags: bool = False
+
+
+@dataclass(frozen=True)
+class _Reading:
+    columns: Columns
+    known: list[str]
+    has_tags: bool
+    separator: str | None
+    delimiter: str | None
+    is_test: bool
+    skip: bool
 
 
 def read_examples(
     data_args: GlueDataArguments, model_args: ModelArguments, args: TrainingArguments, cache: Cache
 ) -> Examples:
-    task, known = data_args.task, sorted(known_names(data_args))
-    examples = Examples({}, list(task.labels) if task and task.labels else None)
+    task, known, skip = data_args.task, sorted(known_names(data_args)), data_args.skip_bad_rows
+    examples = Examples({}, list(task.labels) if task and task.labels else None, args)
     first: Columns | None = None
     for split, source in _find_sources(data_args, model_args, args).items():
-        row = next(source.rows(known, BadRows(data_args.skip_bad_rows)), None)
-        if row is None:
+        top = list(islice(source.rows(known, BadRows(skip=True)), ROWS_THAT_DECIDE))
+        if next(source.rows(known, BadRows(skip)), None) is None:
             raise UserError(f"{source.name} has no rows.")
         is_test = split.startswith("test")
-        columns = pick_columns(source.name, list(row.cells), data_args, first, needs_label=not is_test)
+        columns = pick_columns(source.name, list(top[0].cells), data_args, first, needs_label=not is_test)
+        if first is None:
+            in_lists = any(tags.is_list(row.cells.get(str(columns.label))) for row in top)
+            examples.has_tags = bool(columns.tags or data_args.label_separator or in_lists)
+            examples.has_tags |= _stays_multi_label(model_args, args)
         first = first or columns
         declared = source.class_names(columns.label) if columns.label else None
+        declared = split_commas([str(data_args.label_column_name)]) if columns.tags else declared
         if declared and examples.class_names and declared != examples.class_names and not task:
             raise UserError(f"{source.name} numbers its classes in another way than the other splits do.")
         examples.class_names = examples.class_names or declared
-        settings = {"source": source, "columns": columns, "known": known, "is_test": is_test}
-        table = examples.tables[split] = cache.rows(_read, FEATURES, **settings, skip=data_args.skip_bad_rows)
+        marks = data_args.label_separator, data_args.text_column_delimiter
+        reading = _Reading(columns, known, examples.has_tags, *marks, is_test, skip)
+        features = datasets.Features(FEATURES | ({"label": datasets.List(TEXT)} if examples.has_tags else {}))
+        table = examples.tables[split] = cache.rows(_read, features, source=source, reading=reading)
         if not len(table):
             raise UserError(f"{source.name} has no good rows.")
-        picked = f"text: {' + '.join(columns.texts)}; label: {columns.label or 'none'}"
+        picked = (
+            f"text: {' + '.join(columns.texts)}; label: {columns.label or ', '.join(columns.tags) or 'none'}"
+        )
         log.info(f"{split}: {len(table):,} rows in {source.name} ({picked})")
     return examples
 
 
-def _read(
-    notes: list[str], source: Source, columns: Columns, known: list[str], is_test: bool, skip: bool
-) -> Iterator[dict[str, object]]:
-    bad_rows, total = BadRows(skip), 0.0
-    pair = columns.texts[1] if len(columns.texts) == 2 else None
-    ours = {"id": columns.id, "text": columns.texts[0], "text_pair": pair, "label": columns.label}
-    for row in source.rows(known, bad_rows):
+def _stays_multi_label(model_args: ModelArguments, args: TrainingArguments) -> bool:
+    gets_new_head = args.do_train and getattr(model_args, "ignore_mismatched_sizes", False)
+    return not gets_new_head and models.load_config(model_args).problem_type == MULTI_LABEL
+
+
+def _read(notes: list[str], source: Source, reading: _Reading) -> Iterator[dict[str, object]]:
+    bad_rows, total, columns = BadRows(reading.skip), 0.0, reading.columns
+    is_pair = len(columns.texts) == 2 and reading.delimiter is None
+    ours = {"id": columns.id, "label": columns.label, "text_pair": columns.texts[1] if is_pair else None}
+    ours["text"] = columns.texts[0] if is_pair or len(columns.texts) == 1 else None
+    for row in source.rows(reading.known, bad_rows):
         with bad_rows:
             # Real pairs, as in QQP, have an empty half now and then. A test row always gets a prediction.
-            texts = [
-                row.text(name, may_be_blank=is_test or len(columns.texts) == 2) for name in columns.texts
-            ]
-            unlabelled = columns.label is None or (is_test and is_blank(row.cells.get(columns.label)))
-            value = as_number(row.cells.get(columns.label or ""))
-            if texts[0].strip().lower() in ("total", "sum") and value and math.isclose(value, total):
+            may_be_blank = reading.is_test or len(columns.texts) > 1
+            texts = [row.text(name, may_be_blank).strip() for name in columns.texts]
+            if not is_pair:
+                texts = [(" " if reading.delimiter is None else reading.delimiter).join(filter(None, texts))]
+            value = as_number(row.cells.get(columns.label or "")) if columns.label else None
+            if texts[0].lower() in ("total", "sum") and value and math.isclose(value, total):
                 raise row.bad("this looks like a spreadsheet's row of totals")
             total += value or 0
             has_id = columns.id is not None and not is_blank(row.cells.get(columns.id))
             yield {
                 "id": as_name(row.text(str(columns.id))) if has_id else str(row.number),
-                "text": texts[0].strip(),
-                "text_pair": texts[1].strip() if len(texts) == 2 else None,
-                "label": None if unlabelled else as_name(row.text(str(columns.label))),
+                "text": texts[0],
+                "text_pair": texts[1] if is_pair else None,
+                "label": _label(row, reading),
                 PLACE: row.place,
+                LINE: row.line_or_place,
                 NUMBER: row.number,
+                KEY: splits.row_key(*texts),
                 user_columns.PACKED: user_columns.pack(row, ours),
             }
     notes += bad_rows.summary()
-    if is_test and bad_rows.empty:
+    if reading.is_test and bad_rows.empty:
         notes.append(
             f"{source.name}: {bad_rows.empty:,} empty rows get no prediction. The others keep their index."
         )
+
+
+def _label(row: Row, reading: _Reading) -> str | list[str] | None:
+    """None for a test row that has no label."""
+    column, marks = reading.columns.label, reading.columns.tags
+    if marks and not (reading.is_test and all(is_blank(row.cells.get(name)) for name in marks)):
+        return tags.read_marks(row, marks)
+    if column is None or (reading.is_test and row.cells.get(column) is None):
+        return None
+    if reading.has_tags:
+        return tags.read_tags(row, column, reading.separator)
+    if is_blank(row.cells.get(column)) and reading.is_test:
+        return None
+    if (is_blank(row.cells.get(column)) and column in row.cells) or tags.is_list(row.cells.get(column)):
+        cause = "is empty" if is_blank(row.cells[column]) else "is a list"
+        raise row.bad(
+            f"{column!r} {cause} (if a row may have several labels or none, give --label_separator)"
+        )
+    return as_name(row.text(column))
 
 
 def _find_sources(
@@ -111,7 +165,7 @@ def _find_sources(
         )
     # MNLI has two sets of each kind. The matched one takes the usual place.
     dataset = {split.removesuffix("_matched"): source for split, source in dataset.items()}
-    found = sources.find_sources(data_args, args, dataset)
+    found = sources.find_sources(data_args, args, dataset, sources.may_be_held_out(data_args, args))
     for split in missing:
         if other := dataset.get(f"{split}_mismatched"):
             found[f"{split}_mm"], args.provenance.data[f"{split}_mm"] = other, other.digest

@@ -23,8 +23,18 @@ class GlueDataArguments(PaddedDataArguments):
     task_name: str | None = flag(None, f"A GLUE task: {', '.join(TASKS)}.")
     data_dir: str | None = flag(None, "The task's original TSV folder, in place of the hub.")
     max_seq_length: int = flag(128, "Longer rows are truncated, and counted in the log.")
-    text_column_names: list[str] | None = flag(None, "The column with the text, or the two of a pair.")
-    label_column_name: str | None = flag(None, "The column with the label.")
+    text_column_names: list[str] | None = flag(
+        None, "The column with the text, the two of a pair, or more to join."
+    )
+    text_column_delimiter: str | None = flag(
+        None, "What joins text columns into one text. For three or more, a space."
+    )
+    label_column_name: str | None = flag(
+        None, "The column with the label, or several 0/1 columns, as in a,b,c."
+    )
+    label_separator: str | None = flag(
+        None, "What separates the tags of a row that may have several, or none."
+    )
     labels: list[str] | None = flag(None, "The labels in the order of the model's outputs, as in a,b,c.")
     do_regression: bool = flag(False, "The labels are scores, not classes.")
 
@@ -45,3 +55,12 @@ class GlueDataArguments(PaddedDataArguments):
     @property
     def task(self) -> Task | None:
         return TASKS[self.task_name] if self.task_name else None
+
+
+@dataclass
+class GlueTrainingArguments:
+    class_weights: list[str] | None = flag(None, "`balanced`, or a weight for each label, as in 1,9.")
+    weight_column_name: str | None = flag(None, "The column with each training row's weight.")
+    tune_thresholds: bool = flag(
+        False, "With several labels a row, pick each one's threshold on the validation data."
+    )

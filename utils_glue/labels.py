@@ -2,23 +2,28 @@
 
 import re
 import unicodedata
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
+import pyarrow as pa
+import pyarrow.compute as pc
 from datasets import Dataset
 from transformers import PreTrainedConfig
 
 from utils_common import UserError
 from utils_common.console import first_few, log, printable
 from utils_common.data.cells import as_number
-from utils_common.data.sources import first_rows
 from utils_common.data.text_files import BadRow, BadRows
 from utils_common.flags import split_commas
 
-from .examples import NUMBER, PLACE, Examples
+from . import tags
+from .choice import choose_rows
+from .examples import MULTI_LABEL, OUR_NOTES, PLACE, Examples
 from .flags import GlueDataArguments, GlueModelArguments
 
 MISSING = {"na", "n/a", "nan", "null", "none", "-", "?"}
+THRESHOLDS = "label_thresholds"  # in the config
 UNLABELLED = -1  # how the hub marks the rows of a test set
 
 
@@ -30,24 +35,35 @@ def _as_id(label: str, count: int) -> int | None:
     return int(label) if label.isdecimal() and len(label) < 10 and int(label) < count else None
 
 
-@dataclass(frozen=True)
+@dataclass
 class Labels:
     names: tuple[str, ...] | None  # in the order of the model's outputs; None for regression
     aliases: dict[str, int] = field(default_factory=dict)  # what else the data calls them
+    are_tags: bool = False  # a row may have several, or none
+    thresholds: list[float] | None = None  # for tags, while tuned ones are in use
 
     @cached_property
     def _ids(self) -> dict[str, int]:
         return {_key(name): number for number, name in enumerate(self.names or ())} | self.aliases
 
-    def value(self, label: str) -> int | float | None:
-        """The class id or the score that a label stands for, if any."""
+    def number(self, label: str) -> int | float | None:
+        """The class id or the score that one label stands for, if any."""
         return as_number(label) if self.names is None else self._ids.get(_key(label))
+
+    def value(self, label: str | list[str]) -> Any:
+        """What the loss takes: a class id, a score or, for tags, 0.0 or 1.0 for each."""
+        if isinstance(label, str):
+            return self.number(label)
+        present = set(map(self.number, label))
+        return [float(number in present) for number in range(len(self.names or ()))]
 
     def configure(self, config: PreTrainedConfig) -> None:
         names = self.names or ("score",)
         config.id2label = dict(enumerate(names))
         config.label2id = {name: number for number, name in enumerate(names)}
         config.problem_type = "single_label_classification" if self.names else "regression"
+        if self.are_tags:
+            config.problem_type = MULTI_LABEL
 
 
 def choose_labels(
@@ -59,41 +75,53 @@ def choose_labels(
     if model_args.ignore_mismatched_sizes and "train" in examples.tables and not _fits(examples, head):
         head = []
     task = data_args.task
+    if examples.has_tags:
+        _refuse_other_heads(examples, head, config, data_args)
     if data_args.do_regression or (task.labels is None if task else len(head) == 1):
         labels = Labels(None)
     else:
-        labels = _classes(examples, head, data_args)
+        labels = replace(_classes(examples, head, data_args), are_tags=examples.has_tags)
         names = labels.names or ()
-        log.info(f"{len(names)} labels: {first_few(names)}")
+        log.info(f"{len(names)} labels{', any number a row' if labels.are_tags else ''}: {first_few(names)}")
     if head and len(head) != len(labels.names or "1") and not model_args.ignore_mismatched_sizes:
         raise UserError(
             f"The model has {len(head)} outputs ({first_few(head)}), and this data needs "
             f"{len(labels.names or '1')}. To train a new head, add --ignore_mismatched_sizes."
         )
     checked = {split: _check(table, split, labels, data_args) for split, table in examples.tables.items()}
-    used = data_args.rows_used = {
-        split: first_rows(table, split, data_args) for split, table in checked.items()
-    }
-    if labels.names and "train" in used:
-        left, before = (
-            {labels.value(label) for label in rows["train"].unique("label")} for rows in (used, checked)
-        )
-        if left != before:
-            log.warning(
-                f"The first {len(used['train']):,} training rows hold only {len(left)} of the {len(before)} "
-                "classes. If the file is sorted by label, shuffle it before you use --max_train_samples."
-            )
-    return labels, {split: table.remove_columns([PLACE, NUMBER]) for split, table in used.items()}
+    if "train" in checked and hasattr(config, THRESHOLDS):
+        delattr(config, THRESHOLDS)  # they were tuned for the weights that training is about to change
+    data_args.rows_used = choose_rows(checked, labels.value, data_args, examples.args)
+    return labels, {split: table.remove_columns(OUR_NOTES) for split, table in data_args.rows_used.items()}
+
+
+def _refuse_other_heads(
+    examples: Examples, head: list[str], config: PreTrainedConfig, data_args: GlueDataArguments
+) -> None:
+    if data_args.do_regression or data_args.task or len(head) == 1:
+        raise UserError("This data has several labels a row, which does not go with scores or a GLUE task.")
+    if head and config.problem_type == "single_label_classification" and "train" not in examples.tables:
+        raise UserError("This data has several labels a row, and the model was trained to pick exactly one.")
 
 
 def _main_table(examples: Examples) -> Dataset:
-    return examples.tables.get("train", examples.tables.get("validation"))
+    return next((table for split, table in examples.tables.items() if not split.startswith("test")), None)
+
+
+def _distinct(table: Dataset) -> list:
+    """Its labels or tags, once each."""
+    column = table.select_columns("label").with_format("arrow")[:]["label"]
+    return pc.unique(pc.list_flatten(column) if pa.types.is_list(column.type) else column).to_pylist()
+
+
+def _each(label: str | list[str]) -> list[str]:
+    return label if isinstance(label, list) else [label]
 
 
 def _seen(examples: Examples) -> list[str]:
     """The labels of the training data, or else of the data to evaluate, once each."""
     table = _main_table(examples)
-    labels = [] if table is None else table.unique("label")
+    labels = [] if table is None else _distinct(table)
     return list({_key(label): label for label in sorted(labels, reverse=True)}.values())
 
 
@@ -111,6 +139,8 @@ def _classes(examples: Examples, head: list[str], data_args: GlueDataArguments) 
             f"--labels contradicts the model, whose order is {printable(','.join(named))}. Leave it out."
         )
     names = given or named or declared or _from_data(examples, seen, len(head))
+    if not names:
+        raise UserError("No row has a label. Name the classes with --labels.")
     if len(names) < 2:
         raise UserError(f"The data has one label, {names[0]!r}. Name all the classes with --labels.")
 
@@ -140,8 +170,16 @@ def _from_data(examples: Examples, seen: list[str], outputs: int) -> list[str]:
     if outputs and all(_as_id(label.upper().removeprefix("LABEL_"), outputs) is not None for label in seen):
         return [f"LABEL_{number}" for number in range(outputs)]
     numbers = [as_number(label) for label in seen]
+    if not examples.has_tags and None in numbers and (found := tags.joined(seen)):
+        raise UserError(
+            f"{_place_of(_main_table(examples), found[0])}: the label {found[0]!r} looks like several tags. "
+            f"Add --label_separator {found[1]!r} or, if it is one class, name all the classes with --labels."
+        )
     if seen and None not in numbers and any((number or 0) % 1 for number in numbers):
-        raise UserError("The labels look like scores. Add --do_regression or, if they are classes, --labels.")
+        raise UserError(
+            "The labels look like scores. Add --do_regression or, if they are classes, --labels. For ids "
+            "that are joined by commas, add --label_separator."
+        )
     if "train" not in examples.tables and (outputs or not seen):
         raise UserError(
             "The model's outputs have no names to match with the data's labels "
@@ -166,23 +204,24 @@ def _refuse_slips(examples: Examples, seen: list[str]) -> None:
 
 
 def _place_of(table: Dataset, label: str) -> str:
-    return table[PLACE][table["label"][:].index(label)]
+    return table[PLACE][next(number for number, cell in enumerate(table["label"]) if label in _each(cell))]
 
 
 def _check(table: Dataset, split: str, labels: Labels, data_args: GlueDataArguments) -> Dataset:
-    found = table.unique("label")
-    if split.startswith("test") and (None in found or all(as_number(label) == UNLABELLED for label in found)):
-        if len(found) > 1:
+    found = _distinct(table)
+    lacks_some = split.startswith("test") and None in table["label"][:]
+    if lacks_some or (split.startswith("test") and all(as_number(label) == UNLABELLED for label in found)):
+        if lacks_some and any(found):
             log.warning(f"Some {split} rows have no label, so there will be predictions but no scores.")
         return table.remove_columns("label")
     if labels.names is None:
         _refuse_ambiguous_commas(table, found)
-    unknown = {label for label in found if labels.value(label) is None}
+    unknown = {label for label in found if labels.number(label) is None}
     if not unknown:
         return table
     bad_rows, good = BadRows(data_args.skip_bad_rows), []
-    for number, (label, place) in enumerate(zip(table["label"][:], table[PLACE][:], strict=True)):
-        if label not in unknown:
+    for number, (cell, place) in enumerate(zip(table["label"][:], table[PLACE][:], strict=True)):
+        if (label := next((label for label in _each(cell) if label in unknown), None)) is None:
             good.append(number)
         elif labels.names is None:
             bad_rows.report(BadRow(f"{place}: the label {label!r} is not a number, such as 1234.5."))
@@ -192,6 +231,7 @@ def _check(table: Dataset, split: str, labels: Labels, data_args: GlueDataArgume
                 if "." in label
                 else "--labels gives other names and their order"
             )
+            hint = "--label_separator splits tags" if set(label) & set(tags.SEPARATORS) else hint
             bad_rows.report(
                 BadRow(f"{place}: the label {label!r} is not among {first_few(labels.names)} ({hint}).")
             )

@@ -1,103 +1,168 @@
-"""Prediction files, leaderboard files, and TensorBoard's view of the mistakes."""
+"""The final evaluation and prediction: scores, intervals, each class, and the worst mistakes."""
 
-import csv
-import io
-import json
-import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from datasets import Dataset
-from scipy.special import softmax
 from transformers.trainer_utils import PredictionOutput
 
 from utils_common import Trainer
-from utils_common.data.cells import as_number
+from utils_common.console import first_few
+from utils_common.data import splits
+from utils_common.reporting.board import tag_of
+from utils_common.reporting.evidence import Evidence
 
-from .examples import NUMBER
+from . import thresholds
+from .examples import KEY
 from .flags import GlueDataArguments
 from .labels import Labels
-from .scores import decide
+from .margins import measures
+from .predictions import in_words, probabilities_of, write_predictions, write_rows
+from .scores import class_scores, decide
 
 MISTAKES_SHOWN = 20
 CLASSES_SHOWN = 20
-
-
-def _suffix(split: str) -> str:
-    return "_mm" if split.endswith("_mm") else ""
+WEAKEST_SHOWN = 3
 
 
 def evaluate(
-    trainer: Trainer, tables: dict[str, Dataset], features: dict[str, Dataset], labels: Labels
+    trainer: Trainer,
+    features: dict[str, Dataset],
+    labels: Labels,
+    data_args: GlueDataArguments,
+    tune: bool = False,
 ) -> None:
-    """Score the validation data, and write the scores and each row's prediction."""
-    for split, output in _predict_and_save(trainer, features, "validation", "eval"):
-        report_evaluation(trainer, split, tables[split], output, labels)
+    """Write the validation data's scores and predictions. With `tune`, then pick thresholds on it."""
+    outputs = {
+        split: _scored(trainer, split, features, labels, data_args)
+        for split in splits.in_phase(features, "eval")
+    }
+    for split, output in outputs.items():
+        report_evaluation(trainer, split, data_args.rows_used[split], output, labels)
+    trainer.save_metrics(
+        "eval", {key: value for one in outputs.values() for key, value in one.metrics.items()}
+    )
+    if tune:
+        thresholds.tune(trainer, outputs, labels, data_args)
 
 
 def predict(
     trainer: Trainer, features: dict[str, Dataset], labels: Labels, data_args: GlueDataArguments
 ) -> None:
     """Write the predictions for the test data, and its scores if it has labels."""
-    for split, output in _predict_and_save(trainer, features, "test", "predict"):
+    metrics = {}
+    for split in splits.in_phase(features, "predict"):
+        for_scores, for_predictions = thresholds.for_test_rows(trainer, labels, data_args.rows_used[split])
+        labels.thresholds = for_scores
+        output = _scored(trainer, split, features, labels, data_args)
+        labels.thresholds = for_predictions
         write_predictions(trainer, split, output, labels, data_args)
+        labels.thresholds = None
+        metrics |= output.metrics
+    trainer.save_metrics("predict", metrics)
 
 
-def _predict_and_save(
-    trainer: Trainer, features: dict[str, Dataset], name: str, phase: str
-) -> Iterator[tuple[str, PredictionOutput]]:
-    metrics: dict[str, float] = {}
-    for split in (name, f"{name}_mm"):  # MNLI also has a mismatched set of each kind
-        if split in features:
-            output = trainer.predict(
-                features[split], metric_key_prefix=phase, metric_key_suffix=_suffix(split)
+def _scored(
+    trainer: Trainer, split: str, features: dict[str, Dataset], labels: Labels, data_args: GlueDataArguments
+) -> PredictionOutput:
+    prefix, suffix = splits.affixes(split)
+    output = trainer.predict(features[split], metric_key_prefix=prefix, metric_key_suffix=suffix)
+    if output.predictions is not None and output.label_ids is not None and trainer.is_world_process_zero():
+        rows = _evidence(split, output, labels, data_args)
+        trainer.output.write_intervals(rows, measures(rows), output.metrics)
+        if labels.names:
+            _report_classes(
+                trainer, split, decide(output.predictions, labels), output.label_ids, labels.names
             )
-            metrics |= output.metrics or {}
-            yield split, output
-    trainer.save_metrics(phase, metrics)
+    return output
+
+
+def _badness(output: PredictionOutput, labels: Labels) -> np.ndarray:
+    """How far each row is from its label: in probability, or for scores in their own unit."""
+    if labels.names is None:
+        return np.abs(output.predictions[:, 0] - output.label_ids).astype(float)
+    shares = probabilities_of(output.predictions, labels)
+    if labels.are_tags:
+        return np.abs(shares - output.label_ids).max(axis=1)
+    return 1 - shares[np.arange(len(shares)), output.label_ids]
+
+
+def _evidence(split: str, output: PredictionOutput, labels: Labels, data_args: GlueDataArguments) -> Evidence:
+    table, task, predicted = data_args.rows_used[split], data_args.task, decide(output.predictions, labels)
+
+    def listed(values: np.ndarray) -> list:
+        if labels.are_tags:
+            return [np.flatnonzero(row).tolist() for row in values]
+        return values[:, None].tolist() if labels.names else values.tolist()
+
+    written = (sorted(label) if isinstance(label, list) else label for label in table["label"][:])
+    columns = {
+        "key": [splits.row_key(*pair) for pair in zip(table[KEY][:], written, strict=True)],
+        "id": table["id"][:],
+        "score": _badness(output, labels).round(6).tolist(),
+        "output": in_words(predicted, labels),
+        "true": listed(output.label_ids),
+        "said": listed(predicted),
+    }
+    facts = {"score": "error", "classes": labels.names and len(labels.names), "are_tags": labels.are_tags}
+    if task and len(task.metrics) > 1:
+        facts |= {"combined": task.metrics, "positive": labels.number("1") if labels.names else None}
+    return Evidence("glue", split, columns, facts)
+
+
+def _report_classes(
+    trainer: Trainer, split: str, predicted: np.ndarray, true: np.ndarray, names: tuple[str, ...]
+) -> None:
+    (prefix, suffix), scores = splits.affixes(split), class_scores(predicted, true, names)
+    trainer.output.write_json(f"{prefix}_classes{suffix}.json", scores)
+    present = sorted((name for name in names if scores[name]["support"]), key=lambda name: scores[name]["f1"])
+    weakest = [f"{name} (F1 {scores[name]['f1']:.3f})" for name in present[:WEAKEST_SHOWN]]
+    trainer.output.remarks[f"{prefix}{suffix}: weakest classes"] = first_few(weakest)
+    said = set(np.flatnonzero(predicted.any(axis=0)) if predicted.ndim == 2 else predicted)
+    if unsaid := [name for number, name in enumerate(names) if number not in said]:
+        trainer.output.remarks[f"{prefix}{suffix}: never predicted"] = (
+            f"{len(unsaid)}: {first_few(unsaid, 30)}"
+        )
 
 
 def report_evaluation(
     trainer: Trainer, split: str, table: Dataset, output: PredictionOutput, labels: Labels
 ) -> None:
     """Write eval_predictions.jsonl, a confusion matrix and the worst mistakes."""
-    if output.predictions is None:
+    if output.predictions is None or not trainer.is_world_process_zero():
         return
-    logits, true, suffix = output.predictions.astype(float), output.label_ids, _suffix(split)
-    predicted = decide(logits, labels)
-    rows = [{"id": name} for name in table["id"][:]]
-    if labels.names:
-        probabilities = softmax(logits, axis=1)
-        badness = (predicted != true) * (1 - probabilities[np.arange(len(true)), true])
-        for row, label, guess, shares in zip(rows, true, predicted, probabilities.tolist(), strict=True):
-            row |= {"label": labels.names[label], "prediction": labels.names[guess]}
-            row["probabilities"] = dict(zip(labels.names, shares, strict=True))
-        _show_confusion(trainer, f"eval/confusion_matrix{suffix}", true, predicted, labels.names)
-    else:
-        badness = np.abs(predicted - true)
-        for row, label, guess in zip(rows, table["label"][:], predicted.tolist(), strict=True):
-            row |= {"label": labels.value(label), "prediction": guess}
-    lines = (json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
-    trainer.output.write_text(f"eval_predictions{suffix}.jsonl", "".join(lines))
-
+    write_rows(trainer, split, table, output, labels)
+    (prefix, suffix), true, predicted = (
+        splits.affixes(split),
+        output.label_ids,
+        decide(output.predictions, labels),
+    )
+    if labels.names and not labels.are_tags:
+        _show_confusion(trainer, tag_of(f"{prefix}_confusion_matrix{suffix}"), true, predicted, labels.names)
+    badness = _badness(output, labels) * (predicted != true).reshape(len(true), -1).any(axis=1)
     worst = [
         int(number) for number in np.argsort(-badness, kind="stable")[:MISTAKES_SHOWN] if badness[number]
     ]
-    texts = [
-        " / ".join(filter(None, (table[number]["text"], table[number]["text_pair"]))) for number in worst
-    ]
     mistakes = [
         (
-            rows[number]["id"],
-            text[:500],
-            rows[number]["label"],
-            rows[number]["prediction"],
-            f"{badness[number]:.3f}",
+            row["id"],
+            " / ".join(filter(None, (row["text"], row["text_pair"])))[:500],
+            label,
+            guess,
+            f"{bad:.3f}",
         )
-        for number, text in zip(worst, texts, strict=True)
+        for row, label, guess, bad in zip(
+            (table[number] for number in worst),
+            in_words(true[worst], labels),
+            in_words(predicted[worst], labels),
+            badness[worst],
+            strict=True,
+        )
     ]
     header = ("id", "text", "label", "prediction", "1 - p(label)" if labels.names else "error")
-    trainer.board.add_table(f"eval/worst_mistakes{suffix}", header, mistakes, trainer.state.global_step)
+    trainer.board.add_table(
+        tag_of(f"{prefix}_worst_mistakes{suffix}"), header, mistakes, trainer.state.global_step
+    )
 
 
 def _show_confusion(
@@ -114,43 +179,3 @@ def _show_confusion(
     trainer.board.add_table(
         tag, [corner, *(names[number] for number in shown)], lines, trainer.state.global_step
     )
-
-
-def write_predictions(
-    trainer: Trainer, split: str, output: PredictionOutput, labels: Labels, data_args: GlueDataArguments
-) -> None:
-    """Write predict_results.txt and, for a GLUE task, the file that the leaderboard takes."""
-    if output.predictions is None:
-        return
-    predicted, task, mismatched = decide(output.predictions, labels), data_args.task, bool(_suffix(split))
-    shown = [labels.names[guess] if labels.names else f"{guess:.3f}" for guess in predicted]
-    numbers = data_args.rows_used[split][NUMBER][:]
-    name = f"_{data_args.task_name}{'-mm' if mismatched else ''}" if task else ""
-    trainer.output.write_text(f"predict_results{name}.txt", _two_columns(numbers, shown))
-    if task is None:
-        return
-    if task.labels is None:
-        submitted = [f"{guess:.3f}" for guess in predicted.clip(0, 5)]
-    else:
-        # The model's order may not be GLUE's.
-        glue = {
-            labels.value(str(number)): name if task.submits_names else str(number)
-            for number, name in enumerate(task.labels)
-        }
-        submitted = [glue[guess] for guess in predicted]
-    kind = ("-mm" if mismatched else "-m") if data_args.task_name == "mnli" else ""
-    trainer.output.write_text(f"submission/{task.folder}{kind}.tsv", _two_columns(numbers, submitted))
-
-
-def _two_columns(numbers: Iterable[int], predictions: Iterable[str]) -> str:
-    text = io.StringIO()
-    csv.writer(text, delimiter="\t", lineterminator="\n").writerows(
-        [("index", "prediction"), *zip(numbers, map(_inert, predictions), strict=True)]
-    )
-    return text.getvalue()
-
-
-def _inert(cell: str) -> str:
-    """A spreadsheet runs a cell that starts like a formula. An apostrophe marks it as text."""
-    is_formula = re.match(r"\s*[=+\-@].", cell, re.DOTALL) and as_number(cell) is None
-    return f"'{cell}" if is_formula else cell

@@ -1,6 +1,7 @@
 """Extractive question answering: SQuAD's layouts, windows, span decoding and scores."""
 
 from .flags import QaDataArguments
+from .margins import measures
 from .questions import read_questions
 from .reports import answer, log_windows, write_predictions
 from .scores import for_evaluate, score
@@ -15,6 +16,7 @@ __all__ = [
     "for_evaluate",
     "log_windows",
     "make_windows",
+    "measures",
     "read_questions",
     "score",
     "write_predictions",

@@ -1,13 +1,10 @@
 """A row's gold answers, in any of the usual shapes, and where they are in the context."""
 
-import ast
-import json
 import re
 from collections.abc import Callable
-from contextlib import suppress
 from typing import NamedTuple
 
-from utils_common.data.cells import Row, as_number, is_blank
+from utils_common.data.cells import Row, as_number, is_blank, parsed
 from utils_common.data.json_files import as_row
 
 ANSWER_COLUMNS = ("answers", "answer", "answer_text")
@@ -45,10 +42,7 @@ def _unpack(value: object, column: str) -> object:
     """A table's `answers` cell may hold a whole list or object, written as JSON or by pandas."""
     if column != "answers" or not isinstance(value, str) or not re.match(r"\s*(\{|\[\s*[]{\"'])", value):
         return value
-    for parse in (json.loads, ast.literal_eval):
-        with suppress(ValueError, SyntaxError, RecursionError, MemoryError):
-            return parse(value.strip())
-    return value
+    return parsed(value)
 
 
 def _answer(row: Row, text: object, start: object) -> Answer:

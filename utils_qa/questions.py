@@ -11,7 +11,7 @@ import datasets
 from utils_common import TrainingArguments, UserError
 from utils_common.cache import Cache
 from utils_common.console import log, printable
-from utils_common.data import sources, user_columns
+from utils_common.data import sources, splits, user_columns
 from utils_common.data.cells import Row, as_name, is_blank
 from utils_common.data.json_files import as_row
 from utils_common.data.sources import Source
@@ -24,13 +24,14 @@ from .flags import QaDataArguments
 COLUMNS = ("id", "title", "question", "context", "answer_start", *ANSWER_COLUMNS)
 NOT_INHERITED = {"paragraphs", "qas", "id", "question", "answer_start", "is_impossible", *ANSWER_COLUMNS}
 TEXT, NUMBER = datasets.Value("string"), datasets.Value("int64")
+LINE, ARTICLE = "line in the file", "article in the file"
 FEATURES = datasets.Features(
     id=TEXT,
     question=TEXT,
     context=TEXT,
     answers=datasets.List(TEXT),  # None if the row is unlabelled
     answer_starts=datasets.List(NUMBER),  # -1 for an answer that is not in the context
-    **{user_columns.PACKED: TEXT},
+    **{LINE: NUMBER, ARTICLE: TEXT, user_columns.PACKED: TEXT},
 )
 OURS = {name: name for name in FEATURES}  # each is made from the file's column of that name
 
@@ -40,21 +41,40 @@ def read_questions(
 ) -> dict[str, datasets.Dataset]:
     dataset = sources.open_dataset(data_args, model_args) if data_args.dataset_name else {}
     tables = {}
-    for split, source in sources.find_sources(data_args, args, dataset).items():
+    for split, source in sources.find_sources(
+        data_args, args, dataset, sources.may_be_held_out(data_args, args)
+    ).items():
         options = {"negatives": data_args.version_2_with_negative, "skip": data_args.skip_bad_rows}
-        table = cache.rows(_read, FEATURES, source=source, split=split, **options)
-        if not len(table):
+        tables[split] = cache.rows(_read, FEATURES, source=source, split=split, **options)
+        if not len(tables[split]):
             raise UserError(f"{source.name} has no questions.")
-        log.info(f"{split}: {len(table):,} questions in {source.name}")
-        table = sources.first_rows(table, split, data_args)
-        if split == "test" and None in (answers := table["answers"][:]):
-            if any(answers):
-                log.warning(
-                    "Some test questions have no answers, so there will be predictions but no scores."
-                )
-            table = table.remove_columns(["answers", "answer_starts"])
-        tables[split] = table
+        log.info(f"{split}: {len(tables[split]):,} questions in {source.name}")
+    if args.do_eval and not splits.in_phase(tables, "eval"):
+        tables |= _held_out(tables["train"], data_args.validation_split_percentage, args)
+    tables = {split: sources.first_rows(table, split, data_args) for split, table in tables.items()}
+    if args.do_train and args.do_eval:
+        splits.count_overlap({split: row_keys(table) for split, table in tables.items()}, args)
+    if "test" in tables and None in (answers := tables["test"]["answers"][:]):
+        if any(answers):
+            log.warning("Some test questions have no answers, so there will be predictions but no scores.")
+        tables["test"] = tables["test"].remove_columns(["answers", "answer_starts"])
     return tables
+
+
+def row_keys(table: datasets.Dataset) -> list[str]:
+    return [splits.row_key(*pair) for pair in zip(table["question"], table["context"], strict=True)]
+
+
+def _held_out(
+    table: datasets.Dataset, percentage: float, args: TrainingArguments
+) -> dict[str, datasets.Dataset]:
+    contexts, has_answer = list(map(splits.row_key, table["context"])), list(map(bool, table["answers"]))
+    parts = [
+        table.select(rows, keep_in_memory=True)
+        for rows in splits.hold_out(contexts, has_answer, percentage, args.seed_for_data)
+    ]
+    splits.note_held_out(parts[1]["id"][:], percentage, args)
+    return dict(zip(("train", "validation"), parts, strict=True))
 
 
 def _read(
@@ -71,7 +91,7 @@ def _read(
                     f"{', '.join(name[:40] for name in row.cells)}. If it has no header, give --column_names."
                 )
             name = str(row.number) if is_blank(row.cells.get("id")) else as_name(row.text("id"))
-            row = Row(f"{row.place} (id {printable(name)})", row.cells)
+            row = replace(row, place=f"{row.place} (id {printable(name)})")
             if name in places:
                 raise row.bad(f"this id is already taken, by {places[name]}")
             question: dict = {
@@ -81,11 +101,19 @@ def _read(
             }
             question |= _checked_answers(row, question["context"], split, negatives, counts, counts_utf16)
             places[name] = row.place.removeprefix(f"{source.name}, ").rpartition(" (id")[0]
+            question |= {LINE: row.line_or_place, ARTICLE: _article(row)}
             yield question | {user_columns.PACKED: user_columns.pack(row, OURS)}
     counts["empty rows get no prediction"] = bad_rows.empty if split == "test" else 0
     notes += [
         f"{source.name}: {count:,} {what}." for what, count in counts.items() if count
     ] + bad_rows.summary()
+
+
+def _article(row: Row) -> str | None:
+    """Its title or, in SQuAD's layout, the record that holds its paragraph."""
+    if not is_blank(title := row.cells.get("title")):
+        return str(title)
+    return row.place.rpartition(", paragraph ")[0] or None
 
 
 def _checked_answers(

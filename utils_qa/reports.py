@@ -4,8 +4,12 @@ from datasets import Dataset
 from transformers.trainer_utils import PredictionOutput
 
 from utils_common.console import log
+from utils_common.data import splits
+from utils_common.reporting.board import tag_of
 
 from .lengths import count_long_answers
+from .margins import evidence_of, measures
+from .questions import LINE
 from .scores import match
 from .trainer import QaTrainer
 from .windows import Windowing
@@ -19,19 +23,45 @@ def log_windows(split: str, questions: Dataset, windows: Dataset, windowing: Win
     log.info(f"{line}; {cut:,} long questions were cut to {windowing.max_question} tokens" if cut else line)
 
 
-def answer(trainer: QaTrainer, phase: str, questions: Dataset, windows: Dataset) -> None:
-    """Answer the questions, and write the answers and their scores. `phase` is `eval` or `predict`."""
-    if windows is not trainer.eval_dataset:
-        count_long_answers("test", windows, trainer.data_args)
-    output = trainer.predict(windows, metric_key_prefix=phase)
-    write_predictions(trainer, phase, questions, output)
-    trainer.save_metrics(phase, output.metrics or {})
+def answer(
+    trainer: QaTrainer, phase: str, questions: dict[str, Dataset], windows: dict[str, Dataset]
+) -> None:
+    """Answer the questions of `eval` or `predict`, and write the answers, their scores and the intervals."""
+    metrics = {}
+    for split in splits.in_phase(questions, phase):
+        prefix, _ = splits.affixes(split)
+        if windows[split] is not trainer.eval_dataset:
+            count_long_answers(split, windows[split], trainer.data_args)
+        output = trainer.predict(windows[split], metric_key_prefix=prefix)
+        write_predictions(trainer, prefix, questions[split], output)
+        if (
+            output.predictions is not None
+            and output.label_ids is not None
+            and trainer.is_world_process_zero()
+        ):
+            said = [prediction.text for prediction in output.predictions]
+            rows = evidence_of(split, questions[split], said, trainer.data_args.version_2_with_negative)
+            trainer.output.write_intervals(rows, measures(rows), output.metrics)
+        metrics |= output.metrics
+    trainer.save_metrics(phase, metrics)
 
 
 def write_predictions(trainer: QaTrainer, phase: str, questions: Dataset, output: PredictionOutput) -> None:
     predictions, negatives = output.predictions, trainer.data_args.version_2_with_negative
-    if predictions is None:
+    if predictions is None or not trainer.is_world_process_zero():
         return
+    rows = (
+        {
+            "id": p.id,
+            "line": line,
+            "prediction": p.text,
+            "start": p.span[0],
+            "end": p.span[1],
+            "probability": p.probability,
+        }
+        for p, line in zip(predictions, questions[LINE][:], strict=True)
+    )
+    trainer.output.write_lines(f"{phase}_predictions.jsonl", rows)
     trainer.output.write_json(f"{phase}_predictions.json", {p.id: p.text for p in predictions})
     trainer.output.write_json(f"{phase}_nbest_predictions.json", {p.id: p.n_best() for p in predictions})
     if negatives:
@@ -60,4 +90,4 @@ def write_predictions(trainer: QaTrainer, phase: str, questions: Dataset, output
         for n in wrong[:MISTAKES_SHOWN]
     ]
     header = ("id", "question", "answer", "prediction", "F1")
-    trainer.board.add_table(f"{phase}/worst_mistakes", header, lines, trainer.state.global_step)
+    trainer.board.add_table(tag_of(f"{phase}_worst_mistakes"), header, lines, trainer.state.global_step)

@@ -1,13 +1,16 @@
 """From a window's logits to its best spans, on the device; then from windows to a question's answer."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 from torch.nn.functional import pad
 
 from utils_common import Inputs
+
+Span = tuple[int | None, int | None]  # in characters, with the end left out
+NO_SPAN: Span = (None, None)
 
 
 def best_spans(
@@ -45,14 +48,28 @@ class Prediction:
     best_span: str  # what the answer would be if there had to be one
     null_odds: float  # by how much "no answer" outscores it
     candidates: list[tuple[str, float, float]]  # text, start logit and end logit, best first
+    offsets: list[Span] = field(default_factory=list)  # of each candidate in the context
+    span: Span = NO_SPAN  # of `text`
 
-    def n_best(self) -> list[dict[str, object]]:
+    @property
+    def probability(self) -> float:
+        """Of `text`, among the candidates."""
+        return self.n_best()[self.offsets.index(self.span)]["probability"]
+
+    def n_best(self) -> list[dict]:
         scores = np.array([start + end for _, start, end in self.candidates])
         shares = np.exp(scores - scores.max())
         return [
-            {"text": text, "start_logit": start, "end_logit": end, "probability": share}
-            for (text, start, end), share in zip(
-                self.candidates, (shares / shares.sum()).tolist(), strict=True
+            {
+                "text": text,
+                "start_logit": first,
+                "end_logit": last,
+                "probability": share,
+                "start": start,
+                "end": end,
+            }
+            for (text, first, last), (start, end), share in zip(
+                self.candidates, self.offsets, (shares / shares.sum()).tolist(), strict=True
             )
         ]
 
@@ -66,16 +83,21 @@ def choose_answer(
     fields = (
         windows[key].ravel()[order].tolist() for key in ("score", "start", "end", "start_logit", "end_logit")
     )
-    found: dict[tuple[int, int], tuple[str, float, float]] = {}
+    found: dict[Span, tuple[str, float, float]] = {}
     for score, start, end, start_logit, end_logit in zip(*fields, strict=True):
         if math.isfinite(score) and len(found) < count:  # neighbouring windows find the same span
             found.setdefault((start, end), (context[start:end], start_logit, end_logit))
     # A long context has windows without the answer, so the window least sure of "no answer" speaks.
     null_start, null_end = min(windows["null"].tolist(), key=sum)
     null = ("", null_start, null_end)
-    candidates = list(found.values()) or [null]
-    best_span, odds = candidates[0][0], sum(null[1:]) - sum(candidates[0][1:])
-    if null_threshold is None or not found:
-        return Prediction(name, best_span, best_span, odds, candidates)
-    candidates = sorted([*candidates, null], key=lambda candidate: -sum(candidate[1:]))
-    return Prediction(name, "" if odds > null_threshold else best_span, best_span, odds, candidates)
+    best = next(iter(found), NO_SPAN)
+    if null_threshold is not None or not found:
+        found[NO_SPAN] = null
+    odds = sum(null[1:]) - sum(found[best][1:])
+    span = NO_SPAN if null_threshold is not None and odds > null_threshold else best
+    offsets = (
+        sorted(found, key=lambda one: -sum(found[one][1:])) if null_threshold is not None else list(found)
+    )
+    return Prediction(
+        name, found[span][0], found[best][0], odds, [found[one] for one in offsets], offsets, span
+    )

@@ -8,7 +8,7 @@ import pyarrow as pa
 from transformers import BatchEncoding
 from transformers import PreTrainedTokenizerBase as Tokenizer
 
-from utils_common import UserError
+from utils_common import UserError, lengths
 from utils_common.data.rows import NOTE
 
 NOT_A_WORD = -1  # the offset of a token that no answer may start or end on
@@ -42,6 +42,7 @@ class Windowing:
                 f"Windows of {length} tokens cannot share {stride} and still hold a question. "
                 f"Lower --doc_stride (to {length // 3}, say) or raise --max_seq_length."
             )
+        lengths.note(tokenizer, doc_stride=stride)
         # Even after the longest question, each window must reach well into new text.
         return cls(length, stride, max_question=free * 3 // 4)
 

@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from tests.helpers import chats, faults, plain, zoo
-from tests.helpers.launch import INPUTS, SAMPLES, edited, read, results, script, weight_gap
+from tests.helpers.launch import INPUTS, SAMPLES, edited, lines, read, results, script, weight_gap
 from tools.events import read_events
 
 pytestmark = pytest.mark.cpu
@@ -29,10 +29,6 @@ def run(base, tmp_path):
         return script(program, f"{common} {extra}", ranks, cwd=tmp_path, **options)
 
     return launch
-
-
-def lines(path):
-    return [json.loads(line) for line in path.read_text().splitlines()]
 
 
 def plain_scores(folder, conversations):

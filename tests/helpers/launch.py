@@ -194,6 +194,10 @@ def read(path):
     return json.loads(Path(path).read_text())
 
 
+def lines(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
 def results(folder, name="all"):
     return without_timings(read(Path(folder, f"{name}_results.json")))
 

@@ -11,6 +11,7 @@ for name in (
         "sklearn.metrics",
         "scipy.stats",
         "peft",
+        "openpyxl",
     ),
     *(f"transformers.models.{kind}.modeling_{kind}" for kind in ("bert", "gpt2", "llama")),
     *("transformers.models.auto.tokenization_auto", "torch.distributed.fsdp", "pytest", "tools.events"),

@@ -8,6 +8,7 @@ import datasets
 
 from utils_common import Trainer
 from utils_common.data.rows import Rows
+from utils_common.reporting.board import tag_of
 from utils_common.training.generation import Generator
 
 from .rows import QUESTION
@@ -58,7 +59,9 @@ class Answerer:
             for answer in self.latest[:ANSWERS_SHOWN]
         ]
         header = ("id", "prompt", "generation", "reference")
-        self.trainer.board.add_table(f"{phase}/generations", header, lines, self.trainer.state.global_step)
+        self.trainer.board.add_table(
+            tag_of(f"{phase}_generations"), header, lines, self.trainer.state.global_step
+        )
 
     def write(self, phase: str) -> None:
         rows = (

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from itertools import islice
 
 from utils_common import UserError
-from utils_common.data.cells import Row, as_name, column_key, is_blank
+from utils_common.data.cells import Row, as_name, column_key, is_blank, parsed
 from utils_common.data.sources import Source
+from utils_common.data.splits import row_key
 from utils_common.data.text_files import BadRows
 
 from ..flags import ClmDataArguments
-from .messages import Message, holds_turns, parsed, read_messages, read_tools, without_nulls
+from .messages import Message, holds_turns, read_messages, read_tools, without_nulls
 
 TURN_COLUMNS = {"messages": "OpenAI's messages", "conversations": "ShareGPT's conversations"}
 PAIRS = {"prompt": "completion", "instruction": "output"}
@@ -87,6 +88,12 @@ class Conversations:
 
     def survey(self, bad_rows: BadRows) -> dict[str, object]:
         return {"stop": sum(1 for _ in self.rows(bad_rows))}
+
+    def row_keys(self) -> Iterator[str]:
+        for row in self.rows(BadRows(self.skip_bad_rows)):
+            yield row_key(
+                *((one["role"], one["content"], one.get("tool_calls")) for one in row.cells["messages"])
+            )
 
     def rows(self, bad_rows: BadRows) -> Iterator[Row]:
         return islice(self._good_rows(bad_rows), self.start, self.stop)

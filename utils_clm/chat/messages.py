@@ -1,11 +1,9 @@
 """A cell that holds turns or tools, in OpenAI's or ShareGPT's form, as chat templates want them."""
 
-import ast
 import json
 import re
-from contextlib import suppress
 
-from utils_common.data.cells import Row, as_number, is_blank
+from utils_common.data.cells import Row, as_number, is_blank, parsed
 
 Message = dict
 
@@ -17,15 +15,6 @@ ROLES = {
 }
 WRITTEN_TURNS = re.compile(rf"""\s*\[\s*\{{.*?["'](role|from)["']\s*:\s*["']({"|".join(ROLES)})["']""", re.S)
 REASONING = ("reasoning_content", "reasoning", "thinking")
-
-
-def parsed(value: object) -> object:
-    """A table's cell may hold a whole list or object, written as JSON or by pandas."""
-    if isinstance(value, str) and re.match(r"\s*[\[{]", value):
-        for parse in (json.loads, ast.literal_eval):
-            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                return parse(value.strip())
-    return value
 
 
 def holds_turns(value: object) -> bool:

@@ -16,9 +16,10 @@ from utils_common.data.cells import Row
 from utils_common.data.rows import NOTE, Rows, digest
 from utils_common.data.text_files import BadRow, BadRows
 
-from ..blocks import BLOCKS, TEXT, BlockStream, shuffle_seed
+from ..blocks import BLOCKS, COUNT, TEXT, BlockStream, shuffle_seed
 from ..configs import choose_block_size
 from ..flags import ClmDataArguments
+from ..packing import UNIT
 from .layouts import Conversations
 from .targets import NEEDS_TEMPLATE, Chat, choose_template
 
@@ -58,11 +59,11 @@ def make_chat_rows(
     size = choose_block_size(data_args, config, usual=LONGEST_BY_DEFAULT)
     if split != "test":
         lengths.note(chat.tokenizer, block_size=size)
-    generates = split == "test" or (split == "validation" and data_args.predict_with_generate)
+    generates = split == "test" or (split != "train" and data_args.predict_with_generate)
     encoder = _Encoder(corpus, edit, chat, size, anatomy.position_limit(config), generates)
     if data_args.streaming and split != "test":
         return BlockStream(encoder.logged, shuffle_seed(split, args))
-    features = datasets.Features(BLOCKS | ({QUESTION: TEXT} if generates else {}))
+    features = datasets.Features(BLOCKS | {UNIT: COUNT} | ({QUESTION: TEXT} if generates else {}))
     table = cache.rows(_encoded, features, encoder=encoder)
     if not len(table):
         raise UserError(f"The {split} part of {corpus.source.name} has no good rows.")
@@ -124,7 +125,7 @@ class _Encoder:
             lost.update(rows=1, targets=missing)
         for sequence in kept:
             text = self.chat.tokenizer.decode(_targets(sequence), skip_special_tokens=True)
-            sequence |= {"bytes": len(text.encode()), "rows": int(sequence is kept[0])}
+            sequence |= {"bytes": len(text.encode()), "rows": int(sequence is kept[0]), UNIT: row.number}
             sequence |= {QUESTION: json.dumps(question) if sequence is kept[0] else ""} if question else {}
         return kept
 

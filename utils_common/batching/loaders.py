@@ -111,7 +111,7 @@ class Loader:
         self.maker = _Maker(
             None if self.lengths is None else dataset, collate, buckets, trims=can_share is not None
         )
-        self.seed = args.seed if args.data_seed is None else args.data_seed
+        self.seed = args.seed_for_data
 
     def _load(self, plan: Iterator[list[Order]]) -> Iterator[list[Batch]]:
         yield from torch.utils.data.DataLoader(

@@ -1,7 +1,10 @@
 """One row of a user's data. Its cells stay as they were read until a task asks for text or a number."""
 
+import ast
+import json
 import math
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -38,11 +41,25 @@ def as_name(value: object) -> str:
     return whole[1] if whole else text
 
 
+def parsed(value: object) -> object:
+    """A table's cell may hold a whole list or object, written as JSON or by pandas."""
+    if isinstance(value, str) and re.match(r"\s*[\[{]", value):
+        for parse in (json.loads, ast.literal_eval):
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                return parse(value.strip())
+    return value
+
+
 @dataclass
 class Row:
     place: str  # such as "train.csv, line 5"
     cells: dict[str, Any]
     number: int = 0  # its place among the rows, from 0, with the bad and the empty ones
+    line: int | None = None  # where it starts, in a file that has lines
+
+    @property
+    def line_or_place(self) -> int:
+        return self.line or self.number + 1
 
     def bad(self, cause: str) -> BadRow:
         return BadRow(f"{self.place}: {cause}.")

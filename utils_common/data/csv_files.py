@@ -28,6 +28,7 @@ class Layout:
     delimiter: str | None = None
     column_names: tuple[str, ...] | None = None
     quotechar: str | None = None  # "" where quotes are just text
+    sheet: str | None = None
 
 
 def read_csv(path: Path, layout: Layout, known: Collection[str], bad_rows: BadRows) -> Iterator[Row]:
@@ -43,18 +44,12 @@ def read_csv(path: Path, layout: Layout, known: Collection[str], bad_rows: BadRo
         names, start, spaced = [column_key(name) for name in layout.column_names], 0, False
         delimiter = max(delimiters, key=lambda d: sum(len(split(line, d)) == len(names) for line in top))
     else:
-        header, delimiter = _find_header(top, delimiters, known, usual_quote)
+        header, delimiter = find_header(top, delimiters, known, usual_quote)
         names = [column_key(name) for name in split(top[header], delimiter)]
         start, spaced = header + 1, f"{delimiter} " in top[header]  # as typed by hand: `text, label`
         if any(line.strip(f"{delimiter} \n") for line in top[:header]):
             log.info(f"{path}: the header is line {header + 1}; what is above it is taken for a title.")
-    while len(names) > 1 and not names[-1]:
-        names.pop()
-    if repeated := [name for name, times in Counter(names).items() if name and times > 1]:
-        raise UserError(
-            f"{path}: two columns are called {repeated[0]!r}. Rename one or, if the file has no header, "
-            "give --column_names."
-        )
+    names = checked_names(path, names)
 
     def records(quotechar: str) -> Records:
         return _records(path, layout.encoding, start, delimiter, quotechar, spaced)
@@ -62,8 +57,25 @@ def read_csv(path: Path, layout: Layout, known: Collection[str], bad_rows: BadRo
     quotechar = layout.quotechar
     if quotechar is None:
         quotechar = '"' if delimiter != "\t" or _uses_quoting(path, records, len(names)) else ""
+    yield from table_rows(path, names, records(quotechar), delimiter, bad_rows)
+
+
+def checked_names(path: Path, names: list[str]) -> list[str]:
+    while len(names) > 1 and not names[-1]:
+        names.pop()
+    if repeated := [name for name, times in Counter(names).items() if name and times > 1]:
+        raise UserError(
+            f"{path}: two columns are called {repeated[0]!r}. Rename one or, if the file has no header, "
+            "give --column_names."
+        )
+    return names
+
+
+def table_rows(
+    path: Path, names: list[str], records: Records, delimiter: str, bad_rows: BadRows
+) -> Iterator[Row]:
     empty = 0
-    for number, (line, cells) in enumerate(records(quotechar)):
+    for number, (line, cells) in enumerate(records):
         if isinstance(cells, list) and _is_empty(cells) and not (len(names) == 1 and cells == [""]):
             empty += 1
             continue
@@ -71,25 +83,25 @@ def read_csv(path: Path, layout: Layout, known: Collection[str], bad_rows: BadRo
         with bad_rows:
             if isinstance(cells, BadRow):
                 raise cells
-            yield _row(f"{path}, line {line}", number, names, cells, delimiter)
+            place = f"{path}, line {line}"
+            yield Row(place, _named(place, names, cells, delimiter), number, line)
 
 
 def _is_empty(cells: list[str]) -> bool:
     return not any(cell.strip() for cell in cells)
 
 
-def _row(place: str, number: int, names: list[str], cells: list[str], delimiter: str) -> Row:
+def _named(place: str, names: list[str], cells: list[str], delimiter: str) -> dict[str, str]:
     if len(cells) < len(names) or not _is_empty(cells[len(names) :]):
         hint = f" Text that holds {delimiter!r} needs double quotes around it, or another --quotechar."
         raise BadRow(
             f"{place}: {len(cells)} cells where there are {len(names)} columns."
-            f"{hint if len(cells) > len(names) else ''}"
+            f"{hint if delimiter and len(cells) > len(names) else ''}"
         )
     if len(names) > 1 and all(column_key(a[:200]) == b for a, b in zip(cells, names, strict=False)):
         raise BadRow(f"{place}: this repeats the header.")
     # An index column, as pandas writes it, has no name.
-    named = {n: c for n, c in zip(names, cells, strict=False) if n and not n.startswith("unnamed:")}
-    return Row(place, named, number)
+    return {n: c for n, c in zip(names, cells, strict=False) if n and not n.startswith("unnamed:")}
 
 
 def _quoting(quotechar: str) -> dict:
@@ -101,7 +113,7 @@ def _split(line: str, delimiter: str, quotechar: str) -> list[str]:
     return next(csv.reader([line.rstrip("\n")], **options), [])
 
 
-def _find_header(
+def find_header(
     lines: list[str], delimiters: list[str], known: Collection[str], quotechar: str
 ) -> tuple[int, str]:
     """The header's index among the lines, and its delimiter."""

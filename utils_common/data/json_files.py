@@ -20,7 +20,7 @@ def read_json(path: Path, encoding: str, bad_rows: BadRows) -> Iterator[Row]:
         )
         for number, (at, line) in enumerate(lines):
             with bad_rows:
-                yield as_row(f"{path}, line {at}", _parse(line, path, at), number)
+                yield as_row(f"{path}, line {at}", _parse(line, path, at), number, at)
         return
     text = _read_whole(path, encoding)
     try:
@@ -45,13 +45,13 @@ def _read_whole(path: Path, encoding: str) -> str:
         return file.read().removeprefix("\ufeff")
 
 
-def as_row(place: str, record: object, number: int = 0) -> Row:
+def as_row(place: str, record: object, number: int = 0, line: int | None = None) -> Row:
     if not isinstance(record, dict):
         raise BadRow(f"{place}: a row must be a JSON object with named fields.")
     cells = {column_key(name): value for name, value in record.items()}
     if len(cells) < len(record):
         raise BadRow(f"{place}: two of its fields differ only in case or spacing ({', '.join(record)}).")
-    return Row(place, cells, number)
+    return Row(place, cells, number, line)
 
 
 def _has_a_row_a_line(path: Path, encoding: str) -> bool:

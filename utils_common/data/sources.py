@@ -18,9 +18,10 @@ from ..arguments import TrainingArguments
 from ..console import log
 from ..errors import UserError
 from ..flags import DataArguments, ModelArguments, split_commas
-from . import rows
+from . import rows, splits
 from .cells import Row, column_key
 from .csv_files import Layout, read_csv
+from .excel_files import read_excel
 from .folders import files_by_split
 from .json_files import as_row, read_json
 from .rows import Rows
@@ -82,7 +83,8 @@ class Source:
         if self.paths and kind_of(self.paths[0]) == ".parquet":
             features = datasets.Features.from_arrow_schema(pq.read_schema(self.paths[0]))
         named = {column_key(name): feature for name, feature in (features or {}).items()}
-        return getattr(named.get(column), "names", None)
+        feature = named.get(column)
+        return getattr(getattr(feature, "feature", feature), "names", None)  # it may be a list of classes
 
     def rows(self, known: Collection[str], bad_rows: BadRows) -> Iterator[Row]:
         """`known` holds the column names that the task expects. They help to find a table's header."""
@@ -106,10 +108,12 @@ class Source:
             return read_json(path, self.layout.encoding, bad_rows)
         if kind_of(path) == ".parquet":
             return _read_parquet(path)
+        if kind_of(path) == ".xlsx":
+            return read_excel(path, self.layout, known, bad_rows)
         if kind_of(path) in TABLES or self.layout.delimiter or kind_of(path) == ".txt":
             return read_csv(path, self.layout, known, bad_rows)
         raise UserError(
-            f"{path}: cannot tell the format from the name. Save it as .csv, .tsv, .json, .jsonl "
+            f"{path}: cannot tell the format from the name. Save it as .csv, .tsv, .xlsx, .json, .jsonl "
             "or .parquet or, for run_clm.py, as .txt."
         )
 
@@ -159,7 +163,9 @@ def layout_of(data_args: DataArguments) -> Layout:
     if quotechar and (len(quotechar) != 1 or quotechar.isspace() or quotechar in (delimiter or ",;|")):
         raise UserError("--quotechar takes one character that is no delimiter, or `none`.")
     names = split_commas(data_args.column_names)
-    return Layout(data_args.encoding, delimiter, tuple(names) if names else None, quotechar)
+    return Layout(
+        data_args.encoding, delimiter, tuple(names) if names else None, quotechar, data_args.sheet_name
+    )
 
 
 def file_source(name: str | Path, layout: Layout) -> Source:
@@ -202,12 +208,11 @@ def open_dataset(
             }
         commit = _commit(name, data_args.dataset_revision, model_args.token)
         options = {"cache_dir": model_args.cache_dir, "token": model_args.token, "streaming": streaming}
-        splits = datasets.load_dataset(name, config, revision=commit or data_args.dataset_revision, **options)
+        parts = datasets.load_dataset(name, config, revision=commit or data_args.dataset_revision, **options)
     except (OSError, ValueError) as error:
         raise UserError(f"Cannot load the data set {name}: {error}") from None
     return {
-        split: Source(f"{name} ({split})", dataset=dataset, commit=commit)
-        for split, dataset in splits.items()
+        split: Source(f"{name} ({split})", dataset=dataset, commit=commit) for split, dataset in parts.items()
     }
 
 
@@ -227,6 +232,10 @@ def wanted_splits(args: TrainingArguments) -> list[str]:
     return [split for split, wanted in flags.items() if wanted]
 
 
+def may_be_held_out(data_args: DataArguments, args: TrainingArguments) -> list[str]:
+    return ["validation"] if args.do_train and data_args.validation_split_percentage else []
+
+
 def find_source(split: str, data_args: DataArguments, dataset: dict[str, Source]) -> Source | None:
     """A file named for the split comes before the data set's own."""
     if path := getattr(data_args, f"{split}_file"):
@@ -238,24 +247,30 @@ def find_source(split: str, data_args: DataArguments, dataset: dict[str, Source]
 
 
 def find_sources(
-    data_args: DataArguments, args: TrainingArguments, dataset: dict[str, Source]
+    data_args: DataArguments,
+    args: TrainingArguments,
+    dataset: dict[str, Source],
+    may_lack: Collection[str] = (),
 ) -> dict[str, Source]:
     """The source of each split that this run needs, and of no other."""
     sources = {}
     for split in wanted_splits(args):
-        source = find_source(split, data_args, dataset)
-        if source is None:
+        if split == "validation" and len(data_args.validation_files) > 1:
+            named = splits.name_each(data_args.validation_files)
+            sources |= {name: file_source(path, layout_of(data_args)) for name, path in named.items()}
+        elif source := find_source(split, data_args, dataset):
+            sources[split] = source
+        elif split not in may_lack:
             other = f"--{split}_split_name (there is: {', '.join(dataset)})" if dataset else "--dataset_name"
             raise UserError(f"This run needs {split} data. Give --{split}_file, or {other}.")
-        sources[split] = source
+    for split, source in sources.items():
         source.record(split, args)
     return sources
 
 
 def row_limit(split: str, data_args: DataArguments) -> int | None:
     """--max_train_samples, --max_eval_samples or --max_predict_samples."""
-    phase = {"train": "train", "test": "predict", "validation": "eval"}[split.partition("_")[0]]
-    return getattr(data_args, f"max_{phase}_samples")
+    return getattr(data_args, f"max_{splits.phase_of(split)}_samples")
 
 
 def first_rows(table: datasets.Dataset, split: str, data_args: DataArguments) -> datasets.Dataset:

@@ -30,10 +30,11 @@ def write(
     model: torch.nn.Module,
     tokenizer: object,
     scores: dict,
+    shown: dict,
     hub_id: str | None,
     given: Mapping,
 ) -> str:
-    """`given` holds the arguments of transformers' `create_model_card`."""
+    """`given` holds the arguments of `create_model_card`, and `shown` the scores with their intervals."""
     inner, flags = weights.core(model), args.provenance.settings
     name = given.get("model_name") or (hub_id or args.output_path.resolve().name).rpartition("/")[2]
     source = given.get("finetuned_from") or getattr(inner, "name_or_path", None)
@@ -69,7 +70,7 @@ def write(
         f"---\n{yaml.safe_dump({key: value for key, value in header.items() if value}, sort_keys=False)}---",
         f"# {as_text(name)}",
         _table("fact", facts),
-        "## Scores\n\n" + (_table("metric", scores) if scores else "It has not been evaluated."),
+        "## Scores\n\n" + (_table("metric", shown) if scores else "It has not been evaluated."),
         f"## Use\n\n```python\n{snippet}\n```" if snippet else "",
         f"## Training\n\n{_table('setting', settings)}",
     ]
@@ -88,7 +89,7 @@ def _table(what: str, table: Mapping[str, object]) -> str:
 
 def _cell(text: str) -> str:
     """Plain words stay readable in the source. Anything that Markdown could act on is escaped."""
-    return text if re.fullmatch(r"([^\W_]|(?<=\w)_(?=\w)|[ .,/()=+%-])*", text) else as_text(text)
+    return text if re.fullmatch(r"([^\W_]|(?<=\w)_(?=\w)|[ .,/()=+%-]|: )*", text) else as_text(text)
 
 
 def _data(flags: Mapping, given: Mapping, split: str) -> tuple[str | None, str]:

@@ -2,9 +2,10 @@
 
 import atexit
 import json
+import math
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -12,10 +13,14 @@ import torch
 import transformers
 
 from ..arguments import TrainingArguments
-from ..console import log_table
+from ..console import log_table, show
+from ..data import splits
 from ..distributed import ranks
 from ..storage import files, lock, owned, results, run_record
+from . import evidence
 from .board import Board
+from .evidence import Evidence
+from .intervals import Interval, Measure
 
 NOT_SCORES = ("runtime", "per_second", "total_flos", "epoch")
 
@@ -63,9 +68,16 @@ class OutputFolder:
         ]
         self.model_digest: str | None = None
         self.results: dict[str, object] = {}
+        self.evidence: dict[str, Evidence] = {}
+        self.intervals: dict[str, Interval] = {}
+        self.remarks: dict[str, object] = {}  # for the closing table
         self.written: list[str] = []
         self.phases: set[str] = set()  # those whose results at the top of the folder are this job's
         self.is_trained = self.has_model = False
+
+    @property
+    def _holds_the_source(self) -> bool:
+        return any(Path(source).resolve() == self.path.resolve() for source in self.model_sources)
 
     def take(self) -> None:
         with ranks.disk_by_disk():
@@ -85,6 +97,8 @@ class OutputFolder:
         is_here = self.args.should_save and folder.resolve() == self.path.resolve()
         if is_here:
             lock.hold(self.path)
+            if not (self.is_trained or self.has_model or self._holds_the_source):
+                owned.set_aside(self.path, owned.model_files(self.path), "another model is saved here")
         yield
         self.has_model |= is_here
         if is_here and is_final:
@@ -97,8 +111,7 @@ class OutputFolder:
             return
         asked = {"eval": self.args.do_eval, "predict": self.args.do_predict}
         phases = ({phase} | {name for name, wanted in asked.items() if wanted}) - self.phases
-        is_own = any(Path(source).resolve() == self.path.resolve() for source in self.model_sources)
-        model = results.OWN_MODEL if is_own else self.model_digest or f"job {ranks.job_id()}"
+        model = results.OWN_MODEL if self._holds_the_source else self.model_digest or f"job {ranks.job_id()}"
         kept = results.make_room(self.path, model, phases)
         run_record.write(self.args, "eval", model=model, phases=sorted(phases), kept=kept)
         self.phases |= phases
@@ -116,6 +129,32 @@ class OutputFolder:
     def write_lines(self, name: str, rows: Iterable[object]) -> None:
         if ranks.rank() == 0:
             self.write_text(name, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
+
+    def write_intervals(
+        self, rows: Evidence, measures: Mapping[str, Measure], reported: Mapping[str, float]
+    ) -> None:
+        """A metric that the script computes in another way gets no interval."""
+        if ranks.rank() != 0:
+            return
+        for name, measure in measures.items():
+            if math.isclose(
+                measure.value, reported.get(rows.key_of(name), math.nan), rel_tol=1e-5, abs_tol=1e-9
+            ):
+                self.intervals[rows.key_of(name)] = measure.interval()
+                rows.metrics.append(name)
+        self.evidence[rows.split], phase = rows, splits.phase_of(rows.split)
+        sets = [self.evidence[split] for split in splits.in_phase(self.evidence, phase)]
+        self.write_text(f"{phase}_evidence.json", evidence.to_json(sets))
+        ours = {key: found.as_json() for key, found in self.intervals.items() if key.startswith(phase)}
+        self.write_json(f"{phase}_intervals.json", ours)
+
+    def with_intervals(self, scores: Mapping[str, object]) -> dict[str, object]:
+        shown = dict(scores)
+        for key in scores.keys() & self.intervals.keys():
+            low, high, _, _, reason = self.intervals[key]
+            margin = f"no interval: {reason}" if reason else f"95%: {low:.4g} to {high:.4g}"
+            shown[key] = f"{show(scores[key])} ({margin})"
+        return shown
 
     def write_state(self, state: transformers.TrainerState) -> None:
         if ranks.rank() == 0:
@@ -146,13 +185,13 @@ class OutputFolder:
         owned.write_text(self.path, card.name, text)
 
     def log_closing_table(self, board: Board) -> None:
-        log_table("Results", only_scores(self.results))
+        log_table("Results", self.with_intervals(only_scores(self.results)) | self.remarks)
         paths: dict[str, object] = {"model": self.path} if self.has_model else {}
         if self.args.merge_adapter:
             paths["merged model"] = self.path / owned.MERGED
         paths["all results"] = self.path / "all_results.json"
         for name in self.written:
-            if not name.endswith("_results.json"):
+            if not name.endswith(("_results.json", "_evidence.json")):
                 paths[Path(name).stem.replace("_", " ")] = self.path / name
         if board.path is not None:
             paths["TensorBoard"] = board.root

@@ -17,7 +17,7 @@ HEADS = {
 RUNS = {
     "text-classification": """\
 classify = pipeline("text-classification", model=model, tokenizer=tokenizer)
-print(classify("Your text.", truncation=True, max_length={length}))""",
+print(classify("Your text.", truncation=True, max_length={length}{all_labels}))""",
     "question-answering": """\
 question, context = "When did it open?", "It opened in 1874."
 inputs = tokenizer(question, context, truncation="only_second", max_length={length}, return_tensors="pt")
@@ -42,7 +42,11 @@ def usage(model: torch.nn.Module, task: str | None, hub_id: str | None, length: 
     model, inner = weights.unwrap(model), weights.core(model)
     if task not in HEADS or not (model is inner or weights.is_peft(model)):
         return ""
-    auto, run = f"AutoModel{HEADS[task]}", RUNS[task].format(length=length)
+    has_tags = inner.config.problem_type == "multi_label_classification"
+    auto, run = (
+        f"AutoModel{HEADS[task]}",
+        RUNS[task].format(length=length, all_labels=", top_k=None" if has_tags else ""),
+    )
     lines = [
         f"name = {hub_id!r}" if hub_id else 'name = "."  # this folder',
         "tokenizer = AutoTokenizer.from_pretrained(name)",

@@ -21,7 +21,7 @@ MODEL_FILES = (
     *("model.safetensors*", "model-*-of-*.safetensors", "pytorch_model*.bin*", "adapter_config.json"),
     *("adapter_model.*", "tokenizer.json", "tokenizer_config.json", "tokenizer.model", "spiece.model"),
     *("vocab.txt", "vocab.json", "merges.txt", "special_tokens_map.json", "added_tokens.json"),
-    *("chat_template.jinja", "chat_template.json"),
+    *("chat_template.jinja", "chat_template.json", "threshold_rows.json"),
 )
 
 

@@ -33,9 +33,12 @@ def write(args: TrainingArguments, kind: str, **facts: object) -> None:
         **facts,
         "processes": ranks.world_size(),
         "data": args.provenance.data,
+        "validation_rows_in_training_data": args.provenance.overlap,
         "versions": {"python": platform.python_version(), **versions},
     }
     owned.write_text(args.output_path, f"{kind}_record.json", files.to_json(record))
+    if args.provenance.held_out:
+        owned.write_text(args.output_path, "train_held_out_ids.json", files.to_json(args.provenance.held_out))
     if args.provenance.settings:
         owned.write_text(args.output_path, f"{kind}_settings.json", files.to_json(args.provenance.settings))
 

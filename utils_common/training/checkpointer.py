@@ -7,7 +7,7 @@ import torch
 from transformers import TrainerState
 from transformers.trainer_callback import ExportableState
 
-from .. import private
+from .. import lengths, private
 from ..console import log
 from ..distributed import ranks
 from ..storage import checkpoints, files, owned, run_folder, weights
@@ -26,6 +26,9 @@ class Checkpointer:
         self.trainer, self.args = trainer, trainer.args
         self.resumable_step: int | None = None  # of the last checkpoint that holds the optimiser
         self.model_files: list[str] | None = None  # in the output folder, once the model is saved there
+        self.companions: dict[
+            str, dict
+        ] = {}  # JSON files that stay with the saved model, and are not uploaded
 
     @property
     def best_step(self) -> int | None:
@@ -113,18 +116,27 @@ class Checkpointer:
 
     def _write_merged(self, folder: Path, tensors: weights.Tensors) -> None:
         weights.save_merged(self.trainer.model, tensors, folder / owned.MERGED)
-        if self.trainer.processing_class is not None:
-            self.trainer.processing_class.save_pretrained(folder / owned.MERGED)
+        self._write_tokenizer(folder / owned.MERGED)
+        self._write_companions(folder / owned.MERGED)
+
+    def _write_companions(self, folder: Path) -> None:
+        for name, value in self.companions.items():
+            (folder / name).write_text(files.to_json(value), encoding="utf-8")
+
+    def _write_tokenizer(self, folder: Path) -> None:
+        processor = self.trainer.processing_class or getattr(self.trainer.data_collator, "tokenizer", None)
+        if processor is not None:
+            with lengths.as_served(processor):
+                processor.save_pretrained(folder)
 
     def _write_model(self, folder: Path, tensors: weights.Tensors, original_names: bool) -> list[str]:
         """Returns the names of the files that make up the model and its tokenizer."""
         trainer = self.trainer
         weights.save_weights(trainer.model, tensors, folder, original_names)
-        processor = trainer.processing_class or getattr(trainer.data_collator, "tokenizer", None)
-        if processor is not None:
-            processor.save_pretrained(folder)
+        self._write_tokenizer(folder)
         names = [str(path.relative_to(folder)) for path in files.files_in(folder)]
         checkpoints.save_object(self.args, folder / "training_args.bin")
+        self._write_companions(folder)
         return names
 
     def _optimizer_files(self) -> dict[str, object]:

@@ -16,9 +16,11 @@ def adapt(trainer: "Trainer") -> None:
         trainer.compute_loss_func = WatchedLossFunc(trainer.compute_loss_func)
     if trainer.label_smoother is None:
         return
-    if getattr(getattr(weights.core(trainer.model), "config", None), "problem_type", None) == "regression":
+    problem = getattr(getattr(weights.core(trainer.model), "config", None), "problem_type", None)
+    if problem in ("regression", "multi_label_classification"):
         raise UserError(
-            "--label_smoothing_factor is for classes, and this model predicts a score. Leave it out."
+            "--label_smoothing_factor is for classes, one a row, and this model predicts scores or tags. "
+            "Leave it out."
         )
     if trainer.predicts_next_token:  # the stock Trainer goes by the class's name, which FSDP changes
         trainer.label_smoother = functools.partial(trainer.label_smoother, shift_labels=True)

@@ -29,7 +29,13 @@ class Publisher:
             {key: value for key, value in logged.items() if key != "step"} | trainer.output.results
         )
         return card.write(
-            self.args, trainer.model, trainer.processing_class, scores, trainer.hub_model_id, given
+            self.args,
+            trainer.model,
+            trainer.processing_class,
+            scores,
+            trainer.output.with_intervals(scores),
+            trainer.hub_model_id,
+            given,
         )
 
     def push(
@@ -42,7 +48,11 @@ class Publisher:
         trainer.notify("on_push_begin")
         trainer.output.write_model_card(text := self.card(**given))
         # The other results hold rows, their ids or local paths.
-        scores = [path.name for path in owned.claimed(folder) if path.name.endswith("_results.json")]
+        scores = [
+            path.name
+            for path in owned.claimed(folder)
+            if path.name.endswith(("_results.json", "_intervals.json"))
+        ]
         parcel = self._parcel(folder, [*(trainer.checkpointer.model_files or ()), *scores])
         (parcel / "README.md").write_text(text, encoding="utf-8")
         return self._send(parcel, message, token, revision)

@@ -80,6 +80,10 @@ class Trainer(transformers.Trainer):
         if args.dry_run:
             outputs.redirect_to_scratch(args)
         super().__init__(model, args, *others, **keywords)
+        if self.eval_dataset is None and any(":" in split for split in args.provenance.data):
+            raise UserError(
+                "This script takes one --validation_file. For several, use validation_data() as ours do."
+            )
 
         self.model_accepts_loss_kwargs = args.average_tokens_across_devices = False
         private.count_targets_with(self, self.divisor)

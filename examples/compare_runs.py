@@ -1,0 +1,116 @@
+"""Is run B better than run A? It reads two output folders of one task, and loads no model.
+
+    python examples/compare_runs.py outputs/a outputs/b
+
+The intervals cover the choice of rows. They do not cover the training seed.
+"""
+
+import argparse
+import json
+from pathlib import Path
+
+import numpy as np
+
+import utils_clm
+import utils_glue
+import utils_qa
+from utils_common import UserError, cli
+from utils_common.arguments import lower_is_better
+from utils_common.console import show
+from utils_common.reporting import evidence
+from utils_common.reporting.evidence import Evidence
+
+TASKS = {"glue": utils_glue.measures, "qa": utils_qa.measures, "clm": utils_clm.measures}
+ROWS_SHOWN = 10
+
+
+def paired_sets(first: Path, second: Path) -> list[tuple[Evidence, Evidence]]:
+    ours, theirs = evidence.read(first), evidence.read(second)
+    pairs = [(ours[split].by_key(), theirs[split].by_key()) for split in ours if split in theirs]
+    if not pairs:
+        raise UserError(
+            f"{first} was scored on {', '.join(ours)} data, and {second} on {', '.join(theirs)} data."
+        )
+    for a, b in pairs:
+        if a.task != b.task:
+            raise UserError(f"{first} is a run of run_{a.task}.py, and {second} of run_{b.task}.py.")
+        if a.columns["key"] != b.columns["key"]:
+            shared = len(set(a.columns["key"]) & set(b.columns["key"]))
+            raise UserError(
+                f"These folders were scored on different rows: of their {len(a['key']):,} and "
+                f"{len(b['key']):,} {a.split} rows, {shared:,} are the same. For held-out rows, give both "
+                "runs one --data_seed."
+            )
+    return pairs
+
+
+def compare(a: Evidence, b: Evidence) -> dict[str, dict]:
+    before, after = TASKS[a.task](a), TASKS[b.task](b)
+    found = {}
+    for name in (name for name in a.metrics if name in b.metrics and _is_comparable(name, a, b)):
+        old, new = before[name], after[name]
+        low, high, _, _, reason = old.interval_of_gain(new)  # type: ignore[arg-type]
+        if low is None or high is None:
+            verdict = f"no verdict: {reason}"
+        elif low <= 0 <= high:
+            verdict = "no clear difference"
+        else:
+            verdict = "B is better" if (high < 0) == lower_is_better(name) else "A is better"
+        gain = {"difference": new.value - old.value, "low": low, "high": high}
+        found[a.key_of(name)] = {"a": old.value, "b": new.value, **gain, "verdict": verdict}
+    return found
+
+
+def _is_comparable(metric: str, a: Evidence, b: Evidence) -> bool:
+    """Language models with different tokens can be compared only by the byte."""
+    return metric == "bits_per_byte" or a.facts.get("tokenizer") == b.facts.get("tokenizer")
+
+
+def print_table(lines: list[list[object]]) -> None:
+    cells = [[show(cell) for cell in line] for line in lines]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for line in cells:
+        print("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())
+
+
+def print_changes(a: Evidence, b: Evidence) -> None:
+    change = np.abs(b["score"] - a["score"])
+    rows = [row for row in np.argsort(-change, kind="stable")[:ROWS_SHOWN] if change[row]]
+    print(f"\nThe {a.split} rows that changed most{'' if rows else ': none'}")
+    if rows:
+        header = ["id", f"{a.facts['score']} in A", "in B", "A says", "B says"]
+        said = [[str(one.columns["output"][row])[:40] for one in (a, b)] for row in rows]
+        scores = [[a.columns["id"][row], a.columns["score"][row], b.columns["score"][row]] for row in rows]
+        print_table([list(header), *(left + right for left, right in zip(scores, said, strict=True))])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("a", metavar="A", type=Path, help="one run's output folder")
+    parser.add_argument("b", metavar="B", type=Path, help="the other's")
+    parser.add_argument("--json", action="store_true", help="print only each difference and its interval")
+    flags = parser.parse_args()
+    pairs = paired_sets(flags.a, flags.b)
+    found = {key: result for pair in pairs for key, result in compare(*pair).items()}
+    if flags.json:
+        print(
+            json.dumps(
+                {key: {n: found[key][n] for n in ("difference", "low", "high")} for key in found}, indent=2
+            )
+        )
+        return
+    lines: list[list[object]] = [["metric", "A", "B", "B - A", "95% interval", "verdict"]]
+    for key, result in found.items():
+        interval = "" if result["low"] is None else f"{result['low']:+.4g} to {result['high']:+.4g}"
+        lines.append(
+            [key, result["a"], result["b"], f"{result['difference']:+.4g}", interval, result["verdict"]]
+        )
+    print_table(lines)
+    for pair in pairs:
+        print_changes(*pair)
+
+
+if __name__ == "__main__":
+    cli.run(main)

@@ -1,0 +1,60 @@
+"""A sheet of an .xlsx workbook, read as the table that it would be exported as."""
+
+import zipfile
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import closing
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+import openpyxl
+from openpyxl.utils.escape import unescape
+
+from ..errors import UserError
+from .cells import Row, column_key
+from .csv_files import HEADER_SEARCH_LINES, Layout, checked_names, find_header, table_rows
+from .text_files import BadRows
+
+MAX_UNPACKED_BYTES = 1_000_000_000  # its texts are held in memory
+
+
+def read_excel(path: Path, layout: Layout, known: Collection[str], bad_rows: BadRows) -> Iterator[Row]:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if sum(part.file_size for part in archive.infolist()) > MAX_UNPACKED_BYTES:
+                raise UserError(
+                    f"{path}: a workbook may hold {MAX_UNPACKED_BYTES:,} bytes unpacked. Save it as CSV."
+                )
+        book = openpyxl.load_workbook(path, read_only=True, data_only=True)
+    except (zipfile.BadZipFile, KeyError, OSError, SyntaxError) as error:
+        raise UserError(f"Cannot read {path} as a workbook: {error}") from None
+    with closing(book):
+        lines = _lines(book[_sheet_name(path, book, layout.sheet)])
+        top = list(islice(lines, HEADER_SEARCH_LINES))
+        written = [
+            "\t".join(" ".join(cell.split()) for cell in cells)
+            for cells in _padded(top, max(map(len, top), default=0))
+        ]
+        start = 0 if layout.column_names or not top else find_header(written, ["\t"], known, "")[0] + 1
+        names = checked_names(path, [column_key(name) for name in layout.column_names or top[start - 1]])
+        records = enumerate(_padded(chain(top[start:], lines), len(names)), start=start + 1)
+        yield from table_rows(path, names, records, "", bad_rows)
+
+
+def _lines(sheet: Any) -> Iterator[list[str]]:
+    sheet.reset_dimensions()  # some programs write a wrong size, which would cut the table short
+    for values in sheet.iter_rows(values_only=True):
+        yield ["" if value is None else unescape(str(value)).replace("\r\n", "\n") for value in values]
+
+
+def _padded(lines: Iterable[list[str]], width: int) -> Iterator[list[str]]:
+    return (cells + [""] * (width - len(cells)) for cells in lines)
+
+
+def _sheet_name(path: Path, book: openpyxl.Workbook, asked: str | None) -> str:
+    filled = [sheet.title for sheet in book.worksheets if any(any(cells) for cells in _lines(sheet))]
+    if not filled:
+        raise UserError(f"{path} has no rows.")
+    if asked in filled or (asked is None and len(filled) == 1):
+        return asked or filled[0]
+    raise UserError(f"{path} has the sheets {', '.join(filled)}. Say which to read, with --sheet_name.")

@@ -1,0 +1,101 @@
+"""The files that hold each row's prediction: JSON Lines, the stock script's table, and GLUE's own."""
+
+import csv
+import io
+import re
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+from datasets import Dataset
+from scipy.special import expit, softmax
+from transformers.trainer_utils import PredictionOutput
+
+from utils_common import Trainer
+from utils_common.data import splits
+from utils_common.data.cells import as_number
+
+from .examples import LINE, NUMBER
+from .flags import GlueDataArguments
+from .labels import Labels
+from .scores import decide
+
+MOST_PROBABILITIES = 20
+
+
+def probabilities_of(logits: np.ndarray, labels: Labels) -> np.ndarray:
+    return expit(logits.astype(float)) if labels.are_tags else softmax(logits.astype(float), axis=1)
+
+
+def in_words(values: np.ndarray, labels: Labels) -> list:
+    """Class ids as names, and rows of 0 and 1 as lists of names."""
+    if (names := labels.names) is None:
+        return values.tolist()
+    if labels.are_tags:
+        return [[names[number] for number in np.flatnonzero(row)] for row in values]
+    return [names[number] for number in values]
+
+
+def write_rows(
+    trainer: Trainer, split: str, table: Dataset, output: PredictionOutput, labels: Labels
+) -> None:
+    prefix, suffix = splits.affixes(split)
+    trainer.output.write_lines(f"{prefix}_predictions{suffix}.jsonl", _rows(table, output, labels))
+
+
+def _rows(table: Dataset, output: PredictionOutput, labels: Labels) -> Iterator[dict]:
+    columns = {"id": table["id"][:], "line": table[LINE][:]}
+    if "label" in table.column_names:
+        true = np.array([labels.value(label) for label in table["label"][:]])
+        columns["label"] = in_words(true, labels)
+    columns["prediction"] = in_words(decide(output.predictions, labels), labels)
+    for logits, *values in zip(output.predictions, *columns.values(), strict=True):
+        row = dict(zip(columns, values, strict=True))
+        if labels.names:
+            shares = probabilities_of(logits[None], labels)[0]
+            likeliest = np.argsort(-shares, kind="stable")[:MOST_PROBABILITIES]
+            shown = likeliest if len(shares) > MOST_PROBABILITIES else range(len(shares))
+            row["probabilities"] = {labels.names[number]: float(shares[number]) for number in shown}
+        yield row
+
+
+def write_predictions(
+    trainer: Trainer, split: str, output: PredictionOutput, labels: Labels, data_args: GlueDataArguments
+) -> None:
+    """Write predict_predictions.jsonl, predict_results.txt and, for a GLUE task, the leaderboard's file."""
+    if output.predictions is None:
+        return
+    predicted, task, mismatched = decide(output.predictions, labels), data_args.task, split.endswith("_mm")
+    write_rows(trainer, split, data_args.rows_used[split], output, labels)
+    shown = in_words(predicted, labels) if labels.names else [f"{guess:.3f}" for guess in predicted]
+    if labels.are_tags:
+        shown = [(data_args.label_separator or ",").join(tags) for tags in shown]
+    numbers = data_args.rows_used[split][NUMBER][:]
+    name = f"_{data_args.task_name}{'-mm' if mismatched else ''}" if task else ""
+    trainer.output.write_text(f"predict_results{name}.txt", _two_columns(numbers, shown))
+    if task is None:
+        return
+    if task.labels is None:
+        submitted = [f"{guess:.3f}" for guess in predicted.clip(0, 5)]
+    else:
+        # The model's order may not be GLUE's.
+        glue = {
+            labels.value(str(number)): name if task.submits_names else str(number)
+            for number, name in enumerate(task.labels)
+        }
+        submitted = [glue[guess] for guess in predicted]
+    kind = ("-mm" if mismatched else "-m") if data_args.task_name == "mnli" else ""
+    trainer.output.write_text(f"submission/{task.folder}{kind}.tsv", _two_columns(numbers, submitted))
+
+
+def _two_columns(numbers: Iterable[int], predictions: Iterable[str]) -> str:
+    text = io.StringIO()
+    csv.writer(text, delimiter="\t", lineterminator="\n").writerows(
+        [("index", "prediction"), *zip(numbers, map(_inert, predictions), strict=True)]
+    )
+    return text.getvalue()
+
+
+def _inert(cell: str) -> str:
+    """A spreadsheet runs a cell that starts like a formula. An apostrophe marks it as text."""
+    is_formula = re.match(r"\s*[=+\-@].", cell, re.DOTALL) and as_number(cell) is None
+    return f"'{cell}" if is_formula else cell

@@ -1,0 +1,69 @@
+"""A threshold for each tag. No score is ever reported with thresholds that were tuned on its own rows."""
+
+from pathlib import Path
+
+import numpy as np
+from datasets import Dataset
+from transformers.trainer_utils import PredictionOutput
+
+from utils_common import Trainer
+from utils_common.console import first_few, log
+from utils_common.storage import files, weights
+
+from .examples import KEY
+from .flags import GlueDataArguments
+from .labels import THRESHOLDS, Labels
+from .predictions import probabilities_of
+from .tags import USUAL_THRESHOLD
+
+# Nearest to the usual one first, which wins a tie.
+CHOICES = sorted((step / 20 for step in range(1, 20)), key=lambda value: abs(value - USUAL_THRESHOLD))
+TUNED_ON = "threshold_rows.json"  # beside the model: the keys of the rows
+CHANCE_OVERLAP = 0.05  # of a test set's rows; short texts, such as "Thanks!", recur in any two samples
+
+
+def best_thresholds(probabilities: np.ndarray, true: np.ndarray) -> list[float]:
+    """For each label, the threshold with its highest F1."""
+    said = (probabilities >= threshold for threshold in CHOICES)
+    f1 = [2 * (tags & true).sum(0) / np.maximum(tags.sum(0) + true.sum(0), 1) for tags in said]
+    return [CHOICES[number] for number in np.argmax(f1, axis=0)]
+
+
+def tune(
+    trainer: Trainer, outputs: dict[str, PredictionOutput], labels: Labels, data_args: GlueDataArguments
+) -> None:
+    """Pick the thresholds on all validation rows, and save the model with them."""
+    logits, true = (
+        np.concatenate(parts) for parts in zip(*(one[:2] for one in outputs.values()), strict=True)
+    )
+    chosen = dict(
+        zip(labels.names or (), best_thresholds(probabilities_of(logits, labels), true > 0), strict=True)
+    )
+    setattr(weights.core(trainer.model).config, THRESHOLDS, chosen)
+    keys = sorted({key for split in outputs for key in data_args.rows_used[split][KEY][:]})
+    trainer.checkpointer.companions[TUNED_ON] = {"rows": keys}
+    trainer.save_model()
+    log.info(
+        f"Thresholds, for predictions: {first_few([f'{name} {value:g}' for name, value in chosen.items()])}"
+    )
+
+
+def for_test_rows(
+    trainer: Trainer, labels: Labels, table: Dataset
+) -> tuple[list[float] | None, list[float] | None]:
+    """The thresholds to score these rows with, and those to predict them with."""
+    saved = getattr(weights.core(trainer.model).config, THRESHOLDS, None)
+    if not saved or not labels.are_tags:
+        return None, None
+    chosen, tuned_on = [saved[name] for name in labels.names or ()], _tuned_on(trainer)
+    if "label" in table.column_names and np.mean([key in tuned_on for key in table[KEY][:]]) > CHANCE_OVERLAP:
+        log.warning(f"The thresholds were tuned on these rows, so their scores are at {USUAL_THRESHOLD}.")
+        return None, chosen
+    log.info("The predictions use the model's own thresholds.")
+    return chosen, chosen
+
+
+def _tuned_on(trainer: Trainer) -> set[str]:
+    paths = [path for source in trainer.output.model_sources if (path := Path(source, TUNED_ON)).is_file()]
+    record = trainer.checkpointer.companions.get(TUNED_ON) or next(map(files.read_json, paths), {})
+    return set(record.get("rows", ()))

@@ -1,0 +1,92 @@
+"""Weights for classes and rows. They shape the training, and no score."""
+
+import json
+from typing import Any
+
+import numpy as np
+import torch
+from datasets import Dataset
+
+from utils_common import Inputs, Trainer, UserError
+from utils_common.console import first_few, log
+from utils_common.data import user_columns
+from utils_common.data.cells import as_number, column_key
+from utils_common.flags import split_commas
+
+from .examples import PLACE
+from .flags import GlueDataArguments, GlueTrainingArguments
+from .labels import Labels
+
+
+class GlueTrainer(Trainer):
+    """A training batch may have a `row_weight`, and a `tag_weight` for the positive case of each tag."""
+
+    extra_columns: tuple[str, ...] = ("row_weight", "tag_weight")
+
+    def count_targets(self, inputs: Inputs) -> float | torch.Tensor:
+        return inputs["row_weight"].sum() if "row_weight" in inputs else super().count_targets(inputs)
+
+
+def add_weights(
+    features: dict[str, Dataset], labels: Labels, flags: GlueTrainingArguments, data_args: GlueDataArguments
+) -> None:
+    if flags.tune_thresholds and not (
+        labels.are_tags and any(split.startswith("validation") for split in features)
+    ):
+        raise UserError("--tune_thresholds needs several labels a row, and validation data with --do_eval.")
+    if "train" not in features or not (flags.class_weights or flags.weight_column_name):
+        return
+    table, train = data_args.rows_used["train"], features["train"]
+    if len(table) != len(train):
+        raise UserError("Weights need tokenize to return one row for each row that it gets.")
+    weights = (
+        _row_weights(table, flags.weight_column_name) if flags.weight_column_name else np.ones(len(table))
+    )
+    if flags.class_weights:
+        true = np.array(train["labels"][:])
+        by_class = _class_weights(split_commas(flags.class_weights) or [], true, labels)
+        named = [f"{name} {weight:.3g}" for name, weight in zip(labels.names or (), by_class, strict=True)]
+        log.info(f"Class weights: {first_few(named)}")
+        if labels.are_tags:
+            train = _with_column(train, "tag_weight", [by_class.tolist()] * len(train))
+        else:
+            weights = weights * by_class[true]
+    if not weights.any():
+        raise UserError("Every training row has the weight 0.")
+    features["train"] = _with_column(train, "row_weight", weights.tolist())
+
+
+def _with_column(table: Any, name: str, values: list) -> Dataset:
+    return table.add_column(name, values, new_fingerprint=name)
+
+
+def _row_weights(table: Dataset, column: str) -> np.ndarray:
+    weights = []
+    for place, packed in zip(table[PLACE][:], table[user_columns.PACKED][:], strict=True):
+        weight = as_number(json.loads(packed).get(column_key(column)))
+        if weight is None or weight < 0:
+            raise UserError(
+                f"{place}: --weight_column_name needs a number of 0 or more in the column {column!r}."
+            )
+        weights.append(weight)
+    return np.array(weights)
+
+
+def _class_weights(words: list[str], true: np.ndarray, labels: Labels) -> np.ndarray:
+    if labels.names is None:
+        raise UserError("--class_weights is for classes. For scores, use --weight_column_name.")
+    if words == ["balanced"] and labels.are_tags:
+        positives = true.sum(axis=0)
+        return np.where(
+            (positives > 0) & (positives < len(true)), (len(true) - positives) / np.maximum(positives, 1), 1
+        )
+    if words == ["balanced"]:
+        counts = np.bincount(true, minlength=len(labels.names))
+        return len(true) / np.count_nonzero(counts) / np.maximum(counts, 1)
+    weights = [as_number(word) for word in words]
+    if len(weights) != len(labels.names) or any(weight is None or weight < 0 for weight in weights):
+        raise UserError(
+            "--class_weights takes `balanced`, or a number of 0 or more for each of "
+            f"{first_few(labels.names)}."
+        )
+    return np.array(weights, dtype=float)
