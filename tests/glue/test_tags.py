@@ -115,7 +115,7 @@ LOSSES = {
 
 @pytest.mark.parametrize("extra", LOSSES)
 def test_training_equals_a_plain_loop_and_evaluation_is_unweighted(run, base, tmp_path, extra):
-    pandas.DataFrame(ROWS).assign(weight=WEIGHTS, kind=CLASSES).to_json(
+    pandas.DataFrame(ROWS).assign(weight=WEIGHTS.tolist(), kind=CLASSES.tolist()).to_json(
         tmp_path / "a.jsonl", orient="records", lines=True
     )
     base = zoo.save(tmp_path / "base", "bert", "glue") if "kind" in extra else base
