@@ -180,8 +180,8 @@ class ClmTrainer(Trainer):
         self.latest_sums = predictions
         if not self.generates:
             return predictions, labels
-        answers = self.answerer.answer(dataset)
-        generations, references = [one.generation for one in answers], [one.reference for one in answers]
+        self.answerer.answer(dataset)
+        generations, references = self.answerer.texts_to_score()
         return predictions | {"generations": generations}, references
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:

@@ -105,6 +105,7 @@ def test_tools_read_alike_from_openai_sharegpt_and_arrow(run, tmp_path):
         ({"role": "critic", "content": "a"}, "the role 'critic'"),
         ({"role": "assistant", "content": [{"type": "image_url"}]}, "image_url"),
         ({"role": "user", "content": "a"}, "no answer"),
+        ({"role": "assistant", "text": "a"}, "needs a `content`"),
         ({"role": "assistant", "content": "a", "weight": 0}, "no answer"),
         ({"role": "assistant", "content": "a", "thinking": "b"}, "drops the reasoning"),
     ],
@@ -246,3 +247,29 @@ def test_a_merged_model_scores_as_its_adapter_does(tmp_path, kind, task):
         f"{tmp_path}/out",
     ).ok()
     assert not list((tmp_path / "out").rglob("merged"))
+
+
+@pytest.mark.parametrize(
+    ("row", "extra", "prompt", "reference"),
+    [
+        (
+            {"instruction": "a", "context": "b", "response": "c"},
+            "--completion_column_name response",
+            "a\n\nb",
+            "c",
+        ),
+        ({"prompt": "a", "completion": chats.talk("a", "b")}, "", "a", "b"),
+        ({"prompt": "a", "completion": '[{"role": "user"}]'}, "", "a", '[{"role": "user"}]'),
+        (
+            {"messages": [*chats.talk("a", "b", "c"), {"role": "assistant", "content": "d", "weight": 0}]},
+            "",
+            "a",
+            "b",
+        ),
+    ],
+)
+def test_the_prompt_and_the_reference_of_a_row(run, tmp_path, row, extra, prompt, reference):
+    (tmp_path / "a.jsonl").write_text(json.dumps(row))
+    run(f"--do_eval --validation_file a.jsonl --predict_with_generate --max_new_tokens 1 {extra}").ok()
+    (line,) = lines(tmp_path / "out/eval_predictions.jsonl")
+    assert (line["prompt"], line["reference"]) == (prompt, reference)

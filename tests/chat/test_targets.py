@@ -163,3 +163,20 @@ def test_the_makers_templates_with_a_system_message_and_a_tool(name):
     assert '{"port": "Leith"}' in call and "Soon." in answer and "14:05" not in call + answer
     (served,) = marked([{"role": "system", "content": "Be brief."}, *talk("a", "b")], makers(name))
     assert "Be brief." in served.partition("«")[0]
+
+
+def test_a_generation_prompt_may_open_a_thought():
+    tokenizer = chats.tokenizer(chats.PLAIN.replace("<s>assistant\n", "<s>assistant\n<think>\n"))
+    assert marked(talk("a", "<think>\nx</think>b"), tokenizer)[0].endswith("<think>\n«x</think>b<eot>»")
+    with pytest.raises(UserError, match="must start with its thinking"):
+        marked(talk("a", "b"), tokenizer)
+
+
+@pytest.mark.parametrize("lead", ["<think>\n\n</think>\n\n", "<s>final "])
+def test_what_a_template_puts_first_is_not_scored_as_the_answer(lead):
+    template = chats.PLAIN.replace(
+        "{{ m.content }}", f"{{{{ {lead!r} if m.role == 'assistant' }}}}{{{{ m.content }}}}"
+    )
+    assert (
+        Chat(chats.tokenizer(template), True, False).answer_in(lead.replace("<s>", "") + "Beacon") == "Beacon"
+    )

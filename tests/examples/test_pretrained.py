@@ -139,7 +139,7 @@ def test_every_classification_folder_loads_whole(data, models, source, counts):
     log = (
         script(
             "glue",
-            f"--model_name_or_path {models}/bert {where} "
+            f"--model_name_or_path {models}/bert --allow_random_head {where} "
             f"{' '.join(phases.get(s, '') for s in counts)} --dry_run",
         )
         .ok()

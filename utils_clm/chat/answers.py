@@ -48,6 +48,11 @@ class Answerer:
         ]
         return self.latest
 
+    def texts_to_score(self) -> tuple[list[str], list[str]]:
+        """The latest generations, and their references."""
+        generations = [self.chat.answer_in(answer.generation) for answer in self.latest]
+        return generations, [self.chat.answer_in(answer.reference or "") for answer in self.latest]
+
     def show(self, phase: str) -> None:
         lines = [
             (
@@ -75,9 +80,8 @@ class Answerer:
         self.write("predict")
         self.show("predict")
         metrics: dict[str, float] = {"samples": len(answers)}
-        references = [answer.reference for answer in answers if answer.reference is not None]
-        if len(references) == len(answers):
-            metrics |= score([answer.generation for answer in answers], references)
+        if all(answer.reference is not None for answer in answers):
+            metrics |= score(*self.texts_to_score())
         metrics = {f"predict_{name}": value for name, value in metrics.items()}
         self.trainer.log(dict(metrics))
         self.trainer.save_metrics("predict", metrics)

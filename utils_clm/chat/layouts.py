@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import islice
 
 from utils_common import UserError
+from utils_common.console import log
 from utils_common.data.cells import Row, as_name, column_key, is_blank, parsed
 from utils_common.data.sources import Source
 from utils_common.data.splits import row_key
@@ -16,6 +17,7 @@ from .messages import Message, holds_turns, read_messages, read_tools, without_n
 TURN_COLUMNS = {"messages": "OpenAI's messages", "conversations": "ShareGPT's conversations"}
 PAIRS = {"prompt": "completion", "instruction": "output"}
 COMPLETIONS = ("completion", "output", "response", "answer")
+INPUTS = ("input", "context")  # what an instruction is about, in Alpaca and in Dolly
 MEDIA = ("image", "images", "audio", "video")
 COLUMNS = (*TURN_COLUMNS, *PAIRS, *PAIRS.values(), "input", "system", "tools")
 NAME_THEM = "For prompts and answers, give --prompt_column_name and --completion_column_name."
@@ -30,7 +32,7 @@ class ChatLayout:
         if self.prompt is None:
             return TURN_COLUMNS.get(str(self.completion), f"messages in {self.completion}")
         if self.prompt == "instruction":
-            return "Alpaca's instruction, input and output"
+            return f"Alpaca's instruction, with any input or context; completion: {self.completion or 'none'}"
         return f"prompt: {self.prompt}; completion: {self.completion or 'none'}"
 
 
@@ -38,34 +40,61 @@ def find_layout(
     row: Row, data_args: ClmDataArguments, text_column: str | None, is_test: bool
 ) -> ChatLayout | None:
     """None for plain text. `text_column` is the one that plain text would be taken from."""
-    cells = row.cells
-    prompt, completion = (
-        name and column_key(name) for name in (data_args.prompt_column_name, data_args.completion_column_name)
-    )
-    found = f"{row.place}: the columns are {', '.join(name[:40] for name in cells)}"
-    if prompt or completion:
-        if not prompt and not holds_turns(cells.get(str(completion))):
-            prompt = next((name for name in PAIRS if name in cells), "prompt")
-        completion = completion or PAIRS.get(str(prompt), "completion")
-        if is_test and prompt and completion not in cells:
-            completion = None
-        if missing := [name for name in (prompt, completion) if name and name not in cells]:
-            raise UserError(f"{found}, and none is called {missing[0]!r}. {NAME_THEM}")
-        return ChatLayout(prompt or None, completion)
-    if data_args.text_column_name and not (is_test and text_column is None):
-        return ChatLayout(text_column, None) if is_test else None
+    if data_args.prompt_column_name or data_args.completion_column_name:
+        layout = _named_layout(row, data_args, is_test)
+    elif data_args.text_column_name and text_column:
+        layout = None
+    else:
+        layout = _usual_layout(row, text_column, is_test)
+    if layout is None and is_test and text_column:
+        layout = ChatLayout(text_column, None)
+    if layout and layout.prompt not in (None, "instruction"):
+        for name in set(INPUTS).intersection(row.cells) - {layout.prompt, layout.completion}:
+            log.warning(
+                f"The column {name!r} is not a part of the prompt. To join it, change edit_chat in the "
+                "script."
+            )
+    return layout
 
-    turns = next((name for name in (*TURN_COLUMNS, text_column) if holds_turns(cells.get(str(name)))), None)
+
+def _columns_of(row: Row) -> str:
+    return f"{row.place}: the columns are {', '.join(name[:40] for name in row.cells)}"
+
+
+def _named_layout(row: Row, data_args: ClmDataArguments, is_test: bool) -> ChatLayout:
+    prompt, completion = (
+        column_key(name or "") for name in (data_args.prompt_column_name, data_args.completion_column_name)
+    )
+    if not prompt and holds_turns(row.cells.get(completion)):
+        return ChatLayout(None, completion)
+    prompt = prompt or next((name for name in PAIRS if name in row.cells), "prompt")
+    completion = completion or PAIRS.get(prompt, "completion")
+    for name in [prompt] if is_test else [prompt, completion]:
+        if name not in row.cells:
+            raise UserError(f"{_columns_of(row)}, and none is called {name!r}. {NAME_THEM}")
+    return ChatLayout(prompt, completion if completion in row.cells else None)
+
+
+def _usual_layout(row: Row, text_column: str | None, is_test: bool) -> ChatLayout | None:
+    cells = row.cells
+    turns = next(
+        (name for name in cells if name in (*TURN_COLUMNS, text_column) and holds_turns(cells[name])), None
+    )
     beside = turns or next((name for name in COMPLETIONS if name in cells), None)
     if text_column and beside and beside != text_column:
         choice = f"For the conversations, give --completion_column_name {turns}." if turns else NAME_THEM
-        raise UserError(f"{found}. {choice} For {text_column!r} as plain text, give --text_column_name.")
-    if turns := turns or next((name for name in TURN_COLUMNS if name in cells and name != text_column), None):
-        return ChatLayout(None, turns)
+        raise UserError(
+            f"{_columns_of(row)}. {choice} For {text_column!r} as plain text, give --text_column_name."
+        )
+    broken = next(
+        (name for name in TURN_COLUMNS if name in cells and name != text_column), None
+    )  # in this row
+    if turns or broken:
+        return ChatLayout(None, turns or broken)
     for prompt, completion in PAIRS.items():
         if prompt in cells and (completion in cells or is_test):
             return ChatLayout(prompt, completion if completion in cells else None)
-    return ChatLayout(text_column, None) if is_test and text_column else None
+    return None
 
 
 @dataclass(frozen=True)
@@ -116,7 +145,12 @@ class Conversations:
         if prompt is None:
             messages = read_messages(row, str(completion))
         else:
-            messages = [*_prompt(row, prompt), *self._completion(row, completion)]
+            asked, said = _prompt(row, prompt), self._completion(row, completion)
+            # Preference data often has the whole conversation, prompt and all, as its completion.
+            is_whole = any(
+                (one["role"], one["content"]) == ("user", asked[-1]["content"]) for one in said[:-1]
+            )
+            messages = said if is_whole else [*asked, *said]
         if not is_blank(row.cells.get("system")) and messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": row.text("system")})
         answers = [messages[place] for place in answer_places(messages)]
@@ -139,7 +173,7 @@ def _prompt(row: Row, column: str) -> list[Message]:
         return [message | {"weight": 0} for message in read_messages(row, column)]
     text, earlier = row.text(column), []
     if column == "instruction":
-        text += "" if is_blank(row.cells.get("input")) else "\n\n" + row.text("input")
+        text = "\n\n".join([text, *(row.text(name) for name in INPUTS if not is_blank(row.cells.get(name)))])
         history = parsed(row.cells.get("history") or [])
         if not isinstance(history, list) or not all(
             isinstance(pair, list) and len(pair) == 2 for pair in history

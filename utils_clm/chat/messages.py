@@ -20,7 +20,7 @@ REASONING = ("reasoning_content", "reasoning", "thinking")
 def holds_turns(value: object) -> bool:
     """Also a list that is broken, which must be a bad row and never pass for text."""
     if isinstance(value, str):
-        return bool(WRITTEN_TURNS.match(value))
+        return bool(WRITTEN_TURNS.match(value) and re.search(r"""["'](content|value)["']\s*:""", value))
     return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
 
 
@@ -39,6 +39,8 @@ def read_messages(row: Row, column: str) -> list[Message]:
 
 
 def _message(row: Row, turn: dict) -> Message:
+    if turn.keys().isdisjoint(("content", "value", "tool_calls", "function_call")):
+        raise row.bad(f"a message needs a `content`, and this one has {', '.join(map(str, turn))[:100]}")
     turn = {key: value for key, value in turn.items() if value is not None}
     speaker = str(turn.pop("role", turn.pop("from", ""))).strip().lower()
     if speaker not in ROLES:

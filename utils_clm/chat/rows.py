@@ -20,7 +20,7 @@ from ..blocks import BLOCKS, COUNT, TEXT, BlockStream, shuffle_seed
 from ..configs import choose_block_size
 from ..flags import ClmDataArguments
 from ..packing import UNIT
-from .layouts import Conversations
+from .layouts import Conversations, answer_places
 from .targets import NEEDS_TEMPLATE, Chat, choose_template
 
 LONGEST_BY_DEFAULT = 4096
@@ -132,12 +132,10 @@ class _Encoder:
     def _question(self, cells: dict) -> dict:
         """The conversation up to its last answer, which is the reference."""
         messages, tools, reference = cells["messages"], cells["tools"], None
-        answers = [
-            place for place, message in enumerate(messages) if place and message["role"] == "assistant"
-        ]
+        answers = answer_places(messages)
         if answers and (answers[-1] == len(messages) - 1 or not self.corpus.is_test):
             messages, answer = messages[: answers[-1]], messages[answers[-1]]
-            reference = answer["content"]
+            reference = answer["content"] if answer["content"].strip() else None
             if "tool_calls" in answer and self.chat.template:  # as a generation would be decoded
                 written = self.chat.tokenizer.encode(self.chat.template.turn([*messages, answer], tools)[1])
                 reference = self.chat.tokenizer.decode(written, skip_special_tokens=True)

@@ -45,7 +45,9 @@ class Chat:
             shared = len(os.path.commonprefix([known, prompt]))
             if self.train_on_inputs:
                 labels[shared:] = ids[shared:]
-            if sequences and shared == len(known):
+            if sequences and shared == len(
+                known
+            ):  # this turn only extends the last sequence, so it takes its place
                 labels[:shared] = sequences.pop()["labels"]
             sequences.append({"input_ids": ids, "labels": labels})
         return sequences
@@ -93,6 +95,15 @@ class Chat:
     def _ids(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
+    def answer_in(self, text: str) -> str:
+        """What is scored of a generation or a reference: neither thinking, nor what the template puts first."""
+        lead = (
+            self.tokenizer.decode(self._ids(self.template.lead), skip_special_tokens=True)
+            if self.template
+            else ""
+        )
+        return text.rpartition("</think>")[2].lstrip("\n") if "</think>" in text else text.removeprefix(lead)
+
     @property
     def stop_ids(self) -> list[int]:
         ends = self.template.ends() if self.template else {self.tokenizer.eos_token}
@@ -103,7 +114,7 @@ class Chat:
         """The template's tokens, unless the model already ends a turn as the template does."""
         if self.template is None:
             return []
-        answer = {"role": "assistant", "content": "Hello! How can I help you today?"}
+        answer = {"role": "assistant", "content": f"{self.template.opening}Hello! How can I help you today?"}
         prompt, text = self.template.turn([*ASKED, answer], None)
         *ids, end = self._ids(prompt + text)
         if (
@@ -120,8 +131,8 @@ class Chat:
 
 
 NEEDS_TEMPLATE = (
-    "Conversations need a chat template, and this run has none. Give an instruct model, a tokenizer that "
-    "has one (--tokenizer_name), or a Jinja file (--chat_template)."
+    "Conversations, system messages and tools need a chat template, and this run has none. Give an "
+    "instruct model, a tokenizer that has one (--tokenizer_name), or a Jinja file (--chat_template)."
 )
 
 

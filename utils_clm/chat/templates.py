@@ -20,6 +20,7 @@ from .messages import REASONING, Message
 DATE = datetime(2025, 1, 1)  # for templates that insert today's, which would change scores overnight
 MARK = "Zq{}qZ"  # text that no template holds or changes
 ASKED: list[Message] = [{"role": "user", "content": "Hello."}]
+NO_THOUGHT = "<think>\n\n</think>\n\n"
 TAG = re.compile(r"\s*(<[^<>\s]+>|\[/?[A-Z_]+\])")
 
 
@@ -28,6 +29,9 @@ class Template:
     """The tokenizer's own. A fault that lies in one conversation is a `BadRow`, with no place yet."""
 
     tokenizer: Tokenizer
+    opening: str = field(
+        init=False
+    )  # what an answer must start with, if the generation prompt opens a thought
     lead: str = field(init=False)  # between the generation prompt and an answer's text
     end: str = field(init=False)  # the token that ends a turn
     trailer: str | None = field(init=False)  # what follows that; None if the template has no such token
@@ -35,7 +39,9 @@ class Template:
     def __post_init__(self) -> None:
         self._checked: set[str] = set()
         try:
-            prompt, whole = self.prompt(ASKED, None), self.render([*ASKED, _answer(MARK)], None)
+            prompt = self.prompt(ASKED, None)
+            self.opening = NO_THOUGHT if prompt.rstrip().endswith("<think>") else ""
+            whole = self.render([*ASKED, _answer(self.opening + MARK)], None)
         except BadRow as error:
             raise UserError(
                 f"Even for a single question, {error} Give another with --chat_template."
@@ -79,7 +85,10 @@ class Template:
         if not whole.startswith(before):  # Mistral's moves the system message to whichever turn is last
             before = self.render([*messages[:-1], _answer(MARK)], tools).rpartition(self.lead + MARK)[0]
         if not before or not whole.startswith(before):
-            raise BadRow("the chat template does not write this answer after its generation prompt.")
+            hint = (
+                ", which ends in <think>, so an answer must start with its thinking" if self.opening else ""
+            )
+            raise BadRow(f"the chat template does not write this answer after its generation prompt{hint}.")
         text = whole[len(before) :]
         return prompt, text + self.end if self.trailer is None else text.removesuffix(self.trailer)
 
@@ -87,7 +96,7 @@ class Template:
         """What a turn may end with. Some templates end a tool call with a token of its own."""
         call = {"id": "call00001", "type": "function", "function": {"name": "f", "arguments": {}}}
         with suppress(BadRow):
-            _, text = self.turn([*ASKED, _answer("") | {"tool_calls": [call]}], None)
+            _, text = self.turn([*ASKED, _answer(self.opening) | {"tool_calls": [call]}], None)
             return {
                 self.end,
                 *(token for token in self.tokenizer.added_tokens_encoder if text.endswith(token)),
@@ -146,7 +155,9 @@ def _marked(message: Message, mark: Callable[[str], str]) -> Message:
     made = message | {key: mark("the reasoning") for key in REASONING if message.get(key)}
     if content.strip():
         thought = (
-            f"<think>{mark('the reasoning')}</think>" if role == "assistant" and "</think>" in content else ""
+            f"<think>\n{mark('the reasoning')}</think>"
+            if role == "assistant" and "</think>" in content
+            else ""
         )
         made["content"] = thought + mark(f"the text of a message from the {role}")
     if "tool_calls" in message:

@@ -124,6 +124,8 @@ def save_weights(model: Module, weights: Tensors, folder: Path, original_names: 
         inner = core(model)
         inner.config.architectures = [type(inner).__name__.removeprefix("FSDP")]
         inner.config.to_json_file(folder / ADAPTER_TASK_CONFIG)
+        if inner.can_generate():  # it has the tokens to stop at
+            inner.generation_config.to_json_file(folder / "generation_config.json")
     elif isinstance(model, PreTrainedModel):
         model.save_pretrained(folder, state_dict=dict(weights), save_original_format=original_names)
     else:
