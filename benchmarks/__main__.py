@@ -1,10 +1,11 @@
-"""Measure everyrank beside two baselines, in turns, and print Markdown tables."""
+"""Measure everyrank beside its baselines, in turns, and print Markdown tables."""
 
 import argparse
 import math
 import os
 import sys
 import tempfile
+from importlib.util import find_spec
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -29,7 +30,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--data", type=Path, default=os.getenv("EVERYRANK_DATA"), help="the data folder")
     parser.add_argument("--repeats", type=int, default=3, help="turns for each side")
     parser.add_argument("--scale", type=float, default=1, help="times the usual rows; try 50 on a GPU")
-    parser.add_argument("--threads", type=int, default=os.cpu_count(), help="CPU threads for each side")
+    parser.add_argument("--threads", type=int, default=1, help="CPU threads for each side")
     parser.add_argument("--bf16", action="store_true", help="mixed precision on all sides")
     parser.add_argument(
         "--scaling", action="store_true", help="everyrank alone: 1 and 2 ranks, and a tenth of the rows"
@@ -37,15 +38,15 @@ def parse() -> argparse.Namespace:
     options = parser.parse_args()
     if options.data is None or not set(options.jobs) <= JOBS.keys():
         parser.error(f"give --data or EVERYRANK_DATA, and jobs from {', '.join(JOBS)}")
+    if any(JOBS[name].is_chat for name in options.jobs) and not options.scaling and not find_spec("trl"):
+        parser.error('the chat jobs need TRL: pip install ".[benchmark]"')
     return options
 
 
 def take_turns(name: str, options: argparse.Namespace, scratch: Path) -> Measurements:
     job = JOBS[name]
     # For each side: its program, ranks, threads and share of the rows.
-    sides = {side: (side, 1, options.threads, 1.0) for side in ("stock", "tuned", "everyrank")}
-    if job.task == "clm":
-        del sides["tuned"]  # its blocks have no padding to save
+    sides = {side: (side, 1, options.threads, 1.0) for side in (*job.baselines, "everyrank")}
     if options.scaling:
         sides = {
             "a tenth": ("everyrank", 1, 1, 0.1),
@@ -109,8 +110,9 @@ def main() -> None:
         for name in options.jobs:
             measurements = take_turns(name, options, Path(scratch))
             report(name, measurements, rate)
-            # The stock QA loss counts padding in its softmax.
-            if not scores_agree(measurements, 2e-2 if options.bf16 or name == "squad-train" else 1e-4):
+            # The stock QA loss counts padding, and TRL also scores the line break after an answer's end.
+            is_loose = options.bf16 or name == "squad-train" or JOBS[name].is_chat
+            if not scores_agree(measurements, 2e-2 if is_loose else 1e-4):
                 disagree.append(name)
     if disagree:
         sys.exit(f"The sides' scores differ in {', '.join(disagree)}.")

@@ -10,6 +10,7 @@ from typing import Any
 
 import datasets
 import numpy as np
+import torch
 import transformers
 
 from utils_qa.scores import match
@@ -89,7 +90,27 @@ def _clm(run: Run, tokenizer: Any, padding: str | bool) -> Prepared:
     )
 
 
+def _trl(run: Run) -> Any:
+    """TRL's SFTTrainer, in float32 and without its default gradient checkpointing."""
+    import peft
+    import trl
+
+    dataset, dropout = datasets.Dataset.from_list(_read(run)), 0.05 if run.dropout else 0
+    adapter = peft.LoraConfig(
+        task_type="CAUSAL_LM", r=16, lora_alpha=32, lora_dropout=dropout, target_modules="all-linear"
+    )
+    return trl.SFTTrainer(
+        transformers.AutoModelForCausalLM.from_pretrained(run.job.model, dtype="float32"),
+        trl.SFTConfig(**run.settings(), gradient_checkpointing=False, use_cpu=not torch.cuda.is_available()),
+        train_dataset=dataset,
+        eval_dataset=dataset,
+        peft_config=adapter if run.job.trains else None,
+    )
+
+
 def build(run: Run, side: str) -> Any:
+    if side == "trl":
+        return _trl(run)
     job, is_clm = run.job, run.job.task == "clm"
     tokenizer = transformers.AutoTokenizer.from_pretrained(job.model)
     prepare = {"glue": _glue, "qa": _qa, "clm": _clm}[job.task]

@@ -7,6 +7,7 @@ from typing import Any
 SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 SQUAD = "distilbert/distilbert-base-cased-distilled-squad"
 GPT2 = "distilbert/distilgpt2"
+INSTRUCT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @dataclass(frozen=True)
@@ -18,15 +19,27 @@ class Job:
     batch: int  # for training; evaluation is at each side's default, which for stock is 8
     length: int
     trains: bool = False
+    baselines: tuple[str, ...] = ("stock", "tuned")
+
+    @property
+    def is_chat(self) -> bool:
+        return "trl" in self.baselines
 
 
 JOBS = {
-    "sst2-eval": Job("glue", SST2, "glue/SST-2/dev.tsv", 160, 8, 128),
-    "squad-eval": Job("qa", SQUAD, "squad/dev-v1.1.json", 64, 8, 384),
-    "sst2-train": Job("glue", SST2, "glue/SST-2/train.tsv", 64, 32, 128, trains=True),
-    "squad-train": Job("qa", SQUAD, "squad/train-v1.1.slice.json", 24, 12, 384, trains=True),
-    "clm-eval": Job("clm", GPT2, "wikitext2/test.txt", 8, 8, 1024),
-    "clm-train": Job("clm", GPT2, "wikitext2/test.txt", 8, 8, 1024, trains=True),
+    "sst2-eval": Job("glue", SST2, "glue/SST-2/dev.tsv", 200, 8, 128),
+    "squad-eval": Job("qa", SQUAD, "squad/dev-v1.1.json", 48, 8, 384),
+    "sst2-train": Job("glue", SST2, "glue/SST-2/train.tsv", 256, 32, 128, trains=True, baselines=("tuned",)),
+    "squad-train": Job(
+        "qa", SQUAD, "squad/train-v1.1.slice.json", 36, 12, 384, trains=True, baselines=("tuned",)
+    ),
+    # Blocks have no padding to tune.
+    "clm-eval": Job("clm", GPT2, "wikitext2/test.txt", 8, 8, 1024, baselines=("stock",)),
+    "clm-train": Job("clm", GPT2, "wikitext2/test.txt", 8, 2, 512, trains=True, baselines=("stock",)),
+    "chat-eval": Job("clm", INSTRUCT, "gsm8k/test.jsonl", 24, 8, 1024, baselines=("trl",)),
+    "chat-lora": Job(
+        "clm", INSTRUCT, "gsm8k/train.head2000.jsonl", 16, 8, 1024, trains=True, baselines=("trl",)
+    ),
 }
 
 

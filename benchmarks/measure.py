@@ -3,16 +3,17 @@
 import importlib
 import sys
 import time
-from typing import Any, NoReturn, cast
+from typing import Any, NoReturn
 
 import torch
 import transformers
 
 from utils_common import Trainer
 from utils_common.console import peak_memory_mb
+from utils_common.storage.weights import core
 
 from . import baselines
-from .jobs import Run
+from .jobs import Job, Run
 
 
 class _Built(Exception):
@@ -29,6 +30,7 @@ def build_everyrank(run: Run) -> Trainer:
     flags = run.settings() | {"model_name_or_path": job.model, "validation_file": run.file}
     flags |= {"do_train": True, "train_file": run.file} if job.trains else {"do_eval": True}
     flags["block_size" if job.task == "clm" else "max_seq_length"] = job.length
+    flags |= {"use_peft": True} if job.is_chat and job.trains else {}
     sys.argv[1:] = [f"--{name}={value}" for name, value in flags.items()]
     script.MyTrainer.job = _stop_at_job
     try:
@@ -38,14 +40,19 @@ def build_everyrank(run: Run) -> Trainer:
     raise RuntimeError("The script never started its job.")
 
 
-def matrix_flops(model: transformers.PreTrainedModel, lengths: list[int], trains: bool) -> float:
+def _weight_layers(model: transformers.PreTrainedModel) -> list[torch.nn.Module]:
+    kinds = torch.nn.Linear | transformers.pytorch_utils.Conv1D
+    return [part for part in model.base_model.modules() if isinstance(part, kinds)]
+
+
+def matrix_flops(model: transformers.PreTrainedModel, lengths: list[int], targets: int, job: Job) -> float:
     """The multiplications and additions in the model's matrix products, on real tokens alone."""
-    layers = torch.nn.Linear | transformers.pytorch_utils.Conv1D
-    per_token = sum(part.weight.numel() for part in model.base_model.modules() if isinstance(part, layers))
-    per_token += model.get_output_embeddings().weight.numel() if model.can_generate() else 0
+    per_token = sum(part.get_parameter("weight").numel() for part in _weight_layers(model))
+    head = targets * model.get_output_embeddings().weight.numel() if model.can_generate() else 0
     # Attention takes two products for each pair of tokens, of which a decoder needs half.
     per_pair = (1 if model.can_generate() else 2) * model.config.hidden_size * model.config.num_hidden_layers
-    return (3 if trains else 1) * 2 * sum(per_token * length + per_pair * length**2 for length in lengths)
+    passes = 1 if not job.trains else 2 if job.is_chat else 3  # frozen weights need no gradient
+    return passes * 2 * (head + sum(per_token * length + per_pair * length**2 for length in lengths))
 
 
 def matmul_rate(bf16: bool) -> float:
@@ -76,10 +83,18 @@ class _StepClock(transformers.TrainerCallback):
         self.end = _now()
 
 
+def _targets(row: dict) -> int:
+    return (
+        sum(row["completion_mask"])
+        if "completion_mask" in row
+        else sum(label >= 0 for label in row["labels"][1:])
+    )
+
+
 def measure(run: Run, side: str) -> dict[str, Any]:
     start = _now()
     trainer = build_everyrank(run) if side == "everyrank" else baselines.build(run, side)
-    start_up, model = _now() - start, cast(transformers.PreTrainedModel, trainer.model)
+    start_up, model = _now() - start, core(trainer.model)
     dataset = trainer.train_dataset if run.job.trains else trainer.eval_dataset
     lengths = [
         sum(row["attention_mask"]) if "attention_mask" in row else len(row["input_ids"]) for row in dataset
@@ -88,9 +103,10 @@ def measure(run: Run, side: str) -> dict[str, Any]:
     with torch.no_grad():  # the first pass reads the weights from disk
         model.eval()(torch.tensor([dataset[0]["input_ids"][:32]], device=model.device))
     padded: list[int] = []
-    model.register_forward_pre_hook(
-        lambda _, __, inputs: padded.append(inputs["input_ids"].numel()), with_kwargs=True
+    _weight_layers(model)[0].register_forward_pre_hook(
+        lambda _, given: padded.append(given[0][..., 0].numel())
     )
+    targets = sum(_targets(row) for row in dataset) if run.job.task == "clm" else 0
     if run.job.trains:
         for part in model.modules():
             if isinstance(part, torch.nn.Dropout) and not run.dropout:
@@ -104,16 +120,14 @@ def measure(run: Run, side: str) -> dict[str, Any]:
         metrics = trainer.evaluate()
         seconds = _now() - start
         # The stock QA loss counts padding, so only its F1 can be compared.
-        scores = {
-            name: metrics[f"eval_{name}"]
-            for name in (["f1"] if run.job.task == "qa" else ["loss", "accuracy"])
-        }
+        names = ["f1"] if run.job.task == "qa" else ["loss"] if run.job.is_chat else ["loss", "accuracy"]
+        scores = {name: metrics[f"eval_{name}"] for name in names}
     return {
         "seconds": seconds,
         "start_up": start_up,
         "tokens": sum(lengths),
         "padding": 1 - sum(lengths) / sum(padded),
-        "flops": matrix_flops(model, lengths, run.job.trains),
+        "flops": matrix_flops(model, lengths, targets, run.job),
         "memory_mb": peak_memory_mb(trainer.args.device),
         "scores": scores,
     }

@@ -11,12 +11,21 @@ from .jobs import Job
 
 def write_sample(job: Job, data: Path, scale: float, folder: Path) -> Path:
     text, count = (data / job.file).read_text(encoding="utf-8"), round(job.rows * scale)
-    if job.task == "clm":  # as much text as fills that many blocks
+    if job.task == "clm" and not job.is_chat:  # as much text as fills that many blocks
         encoded = AutoTokenizer.from_pretrained(job.model)(text, return_offsets_mapping=True, verbose=False)
         offsets = encoded["offset_mapping"][: count * job.length]
         (folder / "sample.txt").write_text(text[: offsets[-1][1]], encoding="utf-8")
         return folder / "sample.txt"
-    if job.task == "glue":
+    rows: list[dict]
+    if job.is_chat:
+        rows = [
+            {
+                "prompt": [{"role": "user", "content": row["question"]}],
+                "completion": [{"role": "assistant", "content": row["answer"]}],
+            }
+            for row in map(json.loads, text.splitlines())
+        ]
+    elif job.task == "glue":
         lines = (line.split("\t") for line in text.splitlines()[1:])
         rows = [{"text": sentence.strip(), "label": int(label)} for sentence, label in lines]
     else:

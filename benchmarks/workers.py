@@ -12,7 +12,7 @@ from typing import Any
 FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(
     ["benchmarks.measure", "run_glue", "run_qa", "run_clm", "sklearn.metrics", "scipy.stats"]
-    + [f"transformers.models.{kind}.modeling_{kind}" for kind in ("distilbert", "gpt2")]
+    + [f"transformers.models.{kind}.modeling_{kind}" for kind in ("distilbert", "gpt2", "llama")]
 )
 
 

@@ -36,7 +36,9 @@ from utils_glue import GlueDataArguments, GlueModelArguments, GlueTrainer, GlueT
 def tokenize(batch: Batch, tokenizer: Tokenizer, max_length: int, labels: Labels) -> BatchEncoding:
     """From `text`, `text_pair`, `label` and every other column of your file to what the model takes."""
     texts = [batch["text"]] if batch["text_pair"][0] is None else [batch["text"], batch["text_pair"]]
-    features = tokenizer(*texts, truncation=True, max_length=max_length)
+    features = tokenizer(
+        *utils_glue.shortened(texts, tokenizer, max_length), truncation=True, max_length=max_length
+    )
     if "label" in batch:
         features["labels"] = [labels.value(label) for label in batch["label"]]
     return features
@@ -45,6 +47,7 @@ def tokenize(batch: Batch, tokenizer: Tokenizer, max_length: int, labels: Labels
 class MyTrainer(GlueTrainer):
     extra_columns = ()  # features that the loss takes and the model does not
     loss_is_plain_mean = True  # no row's loss depends on another row, so a step may be split by length
+    takes_flat_passes = True  # the loss calls the model with model_inputs, so its layers may skip the padding
 
     def compute_loss(
         self, model: nn.Module, inputs: Inputs, return_outputs: bool = False, **_: object

@@ -23,6 +23,7 @@ OWNERS = {
     "_is_accelerate_prepared": accelerate.Accelerator,
     "_no_split_modules": transformers.PreTrainedModel,
     "_keys_to_ignore_on_save": transformers.PreTrainedModel,
+    "_attn_implementation": transformers.PreTrainedConfig,
     "_n_gpu": transformers.TrainingArguments,
     **dict.fromkeys(
         [

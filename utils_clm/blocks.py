@@ -1,17 +1,14 @@
 """A corpus as a data set of blocks: a cached table, or a stream that gives the same blocks."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from functools import partial
 
 import datasets
-import numpy as np
-import torch
 from transformers import PreTrainedTokenizerBase
 
 from utils_common import Batch, TrainingArguments, UserError, lengths
-from utils_common.batching.batches import chunks
-from utils_common.cache import Cache
+from utils_common.batching.streams import ResumableStream
+from utils_common.cache import Cache, token_type
 from utils_common.console import log
 from utils_common.data import user_columns
 from utils_common.data.rows import Rows
@@ -20,12 +17,10 @@ from .corpus import PIECE_CHARACTERS, Corpus, Piece
 from .flags import ClmDataArguments
 from .packing import TOKEN_BYTES, UNIT, added_columns, pack
 
-SHUFFLE_BLOCKS = 1000
 FEWEST_DOCUMENTS = 10
 TOKENS, COUNT, FLAG = datasets.List(datasets.Value("int32")), datasets.Value("int64"), datasets.Value("bool")
 TEXT, NUMBERS = datasets.Value("string"), datasets.List(datasets.Value("float32"))
 PIECES = datasets.Features(text=TEXT, rows=COUNT, first=FLAG, last=FLAG, **{user_columns.PACKED: TEXT})
-BLOCKS = datasets.Features(input_ids=TOKENS, labels=TOKENS, bytes=COUNT, rows=COUNT)
 
 
 def make_blocks(
@@ -48,16 +43,15 @@ def make_blocks(
     settings = {"tokenizer": tokenizer, "rows_are_documents": corpus.rows_are_documents}
     by = None if split == "train" else unit_of(corpus)
     if data_args.streaming:
-        return BlockStream(
-            partial(_streamed, corpus, tokenize, settings, size, stride, by), shuffle_seed(split, args)
+        return ResumableStream(
+            lambda: (partial(_tokenized, tokenize, batch, settings) for batch in _batches(corpus)),
+            shuffle_seed(split, args),
+            assemble=lambda pieces, skip: pack(pieces, size, stride, by, skip),
+            size_of=lambda piece: len(piece["ids"]),
+            row_size=stride,
         )
-    tokens = cache.map(tokenize, cache.rows(_pieces, PIECES, corpus=corpus), **settings)
-    added = dict.fromkeys(added_columns(tokens.column_names), NUMBERS) | dict.fromkeys(
-        (UNIT, TOKEN_BYTES) if by else (), TOKENS
-    )
-    blocks = cache.rows(
-        _blocks, datasets.Features(BLOCKS | added), tokens=tokens, size=size, stride=stride, by=by
-    )
+    shape = {"size": size, "stride": stride, "by": by}
+    blocks = cache.last_of(_stored, corpus=corpus, tokenize=tokenize, settings=settings, shape=shape)
     if not len(blocks) or len(blocks[0]["input_ids"]) < 2:
         raise UserError(f"The {split} part of {corpus.source.name} has fewer than two tokens.")
     log.info(f"{split}: {len(blocks):,} blocks of up to {size} tokens")
@@ -73,6 +67,22 @@ def unit_of(corpus: Corpus) -> str:
     )
 
 
+def _stored(
+    cache: Cache, corpus: Corpus, tokenize: Callable, settings: dict, shape: dict
+) -> datasets.Dataset:
+    tokens = cache.map(tokenize, cache.rows(_pieces, PIECES, corpus=corpus), **settings)
+    features = block_features(settings["tokenizer"]) | dict.fromkeys(
+        added_columns(tokens.column_names), NUMBERS
+    )
+    features |= dict.fromkeys((UNIT, TOKEN_BYTES) if shape["by"] else (), TOKENS)
+    return cache.rows(_blocks, datasets.Features(features), tokens=tokens, **shape)
+
+
+def block_features(tokenizer: PreTrainedTokenizerBase) -> dict:
+    ids = datasets.List(datasets.Value(token_type(tokenizer)))
+    return {"input_ids": ids, "labels": TOKENS, "bytes": COUNT, "rows": COUNT}
+
+
 def _pieces(notes: list[str], corpus: Corpus) -> Iterator[dict]:
     return (piece.as_row() for piece in corpus.pieces())
 
@@ -80,7 +90,12 @@ def _pieces(notes: list[str], corpus: Corpus) -> Iterator[dict]:
 def _blocks(
     notes: list[str], tokens: datasets.Dataset, size: int, stride: int, by: str | None
 ) -> Iterator[dict]:
-    return pack((row for batch in tokens.iter(batch_size=16) for row in _as_rows(batch)), size, stride, by)
+    return pack(
+        (row for batch in tokens.with_format("numpy").iter(batch_size=16) for row in _as_rows(batch)),
+        size,
+        stride,
+        by,
+    )
 
 
 def _as_rows(batch: dict[str, list]) -> Iterator[dict]:
@@ -93,28 +108,8 @@ def shuffle_seed(split: str, args: TrainingArguments) -> int | None:
     return args.seed_for_data
 
 
-def _streamed(
-    corpus: Corpus, tokenize: Callable, settings: dict, size: int, stride: int, by: str | None
-) -> Iterator[dict]:
-    batches = (tokenize(batch, **settings) for batch in _batches(corpus))
-    return pack((row for batch in batches for row in _as_rows(batch)), size, stride, by)
-
-
-@dataclass
-class BlockStream(torch.utils.data.IterableDataset):
-    read: Callable[[], Iterator[dict]]
-    seed: int | None  # None keeps the blocks in order
-    epoch: int = 0
-
-    def set_epoch(self, epoch: int) -> None:
-        self.epoch = epoch
-
-    def __iter__(self) -> Iterator[dict]:
-        blocks = self.read()
-        if self.seed is None:
-            return blocks
-        random = np.random.default_rng([self.seed, self.epoch])
-        return (group[n] for group in chunks(blocks, SHUFFLE_BLOCKS) for n in random.permutation(len(group)))
+def _tokenized(tokenize: Callable, batch: Batch, settings: dict) -> list[dict]:
+    return list(_as_rows(tokenize(batch, **settings)))
 
 
 def _batches(corpus: Corpus) -> Iterator[Batch]:

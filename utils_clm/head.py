@@ -6,19 +6,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, linear
 
-CPU_POSITIONS, GPU_POSITIONS = 128, 2048  # in a slice; twice as many for training
+from utils_common.collate import IGNORE
+
+CPU_POSITIONS, GPU_POSITIONS = 512, 4096  # in a slice
+CPU_VOCABULARY = 1024
 
 
-def _slices(hidden: Tensor, times: int = 1) -> list[slice]:
-    size = times * (CPU_POSITIONS if hidden.device.type == "cpu" else GPU_POSITIONS)
+def _slices(hidden: Tensor) -> list[slice]:
+    size = CPU_POSITIONS if hidden.is_cpu else GPU_POSITIONS
     return [slice(start, start + size) for start in range(0, len(hidden), size)]
-
-
-def _logits(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if hidden.device.type != "cpu":
-        return linear(hidden, weight, bias)
-    logits = (weight @ hidden.T).T.contiguous()  # on a CPU, a tall product is far faster than a wide one
-    return logits if bias is None else logits + bias
 
 
 def token_scores(logits: Tensor, targets: Tensor) -> Tensor:
@@ -28,11 +24,33 @@ def token_scores(logits: Tensor, targets: Tensor) -> Tensor:
 
 
 def scores_in_slices(hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor) -> Tensor:
-    flat, wanted = hidden.flatten(0, 1), targets.flatten()
-    scores = flat.new_empty((len(flat), 2), dtype=torch.float32)
-    for part in _slices(flat):
-        scores[part] = token_scores(_logits(flat[part], weight, bias), wanted[part])
-    return scores.unflatten(0, targets.shape)
+    """As `token_scores` of the head's logits. Positions with no target are left out, and get zeros."""
+    is_scored = targets != IGNORE
+    flat, wanted = hidden[is_scored], targets[is_scored]
+    scores = hidden.new_zeros((*targets.shape, 2), dtype=torch.float32)
+    if len(flat):
+        scores[is_scored] = torch.cat(
+            [_scores(flat[part], weight, bias, wanted[part]) for part in _slices(flat)]
+        )
+    return scores
+
+
+def _scores(hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor) -> Tensor:
+    """A CPU takes the vocabulary in parts, and reduces each one while it is still in the cache."""
+    size = CPU_VOCABULARY if hidden.is_cpu else len(weight)
+    best = hidden.new_full((len(hidden),), -torch.inf, dtype=torch.float32)
+    gold, likeliest, totals = torch.zeros_like(best), torch.zeros_like(targets), []
+    for start in range(0, len(weight), size):
+        part = slice(start, start + size)
+        logits = linear(hidden, weight[part], None if bias is None else bias[part]).float()
+        own = logits.gather(1, (targets - start).clamp(0, logits.shape[1] - 1)[:, None])[:, 0]
+        gold = torch.where(targets >= start, own, gold)
+        top = logits.amax(dim=1)
+        is_better = top > best  # in few rows, after the first parts, and finding its place is the slow step
+        likeliest[is_better] = start + logits[is_better].argmax(dim=1)
+        best = torch.maximum(best, top)
+        totals.append(top.double() + logits.sub_(top[:, None]).exp_().sum(dim=1).log())
+    return torch.stack([(torch.stack(totals).logsumexp(dim=0) - gold).float(), likeliest.float()], dim=-1)
 
 
 class SummedLoss(torch.autograd.Function):
@@ -42,15 +60,15 @@ class SummedLoss(torch.autograd.Function):
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, shares: Tensor
     ) -> Tensor:
-        """`shares` weighs each position, and is 0 where there is no target."""
+        """Each position has a target, and `shares` weighs it."""
         grads = [
             torch.zeros_like(tensor, dtype=torch.float32) if needed and tensor is not None else None
             for tensor, needed in zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
         ]
         total = hidden.new_zeros((), dtype=torch.float32)
-        for part in _slices(hidden, times=2):
+        for part in _slices(hidden):
             logits = linear(hidden[part], weight, bias)
-            share, gold = shares[part, None], targets[part].clamp(min=0)[:, None]
+            share, gold = shares[part, None], targets[part, None]
             log_shares = logits.log_softmax(dim=-1, dtype=torch.float32)
             total -= (log_shares.gather(1, gold) * share).sum()
             # The gradient of the loss by the logits is the softmax, less 1 at the target.

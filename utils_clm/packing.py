@@ -83,12 +83,15 @@ def _byte_counts(text: str, ends: np.ndarray) -> np.ndarray:
     return np.diff(byte_of_character[np.maximum.accumulate(ends)], prepend=0).astype(np.int32)
 
 
-def pack(pieces: Iterable[dict], size: int, stride: int, by: str | None = None) -> Iterator[dict]:
+def pack(
+    pieces: Iterable[dict], size: int, stride: int, by: str | None = None, skip: int = 0
+) -> Iterator[dict]:
     """Windows of `size` tokens that move by `stride`, down to the last short one.
 
     `labels` leaves out the tokens that an earlier window has scored. Each window also says how
     many bytes it scores and how many of the user's rows it is the first to reach. With `by`,
-    each token also tells its bytes and its unit: its `document`, or its `run` of text.
+    each token also tells its bytes and its unit: its `document`, or its `run` of text. The first `skip`
+    tokens are left out.
     """
     waiting: dict[str, np.ndarray] = {}  # a value for each token that is not behind us yet
     scored = rows = 0  # how many tokens at the front the last window covered
@@ -121,7 +124,9 @@ def pack(pieces: Iterable[dict], size: int, stride: int, by: str | None = None) 
             )
             passed += int(new["bytes"].sum())
         waiting = {name: np.concatenate([waiting.get(name, part[:0]), part]) for name, part in new.items()}
-        rows += piece["rows"]
+        rows += int(piece["rows"])
+        dropped = min(skip, len(waiting["ids"]))
+        waiting, skip = {name: values[dropped:] for name, values in waiting.items()}, skip - dropped
         while len(waiting["ids"]) > size:
             yield window()
             waiting = {name: values[stride:] for name, values in waiting.items()}

@@ -52,7 +52,11 @@ def find_corpora(
 
     corpora = {}
     for split, source in found.items():
-        corpus = _surveyed(_recognised(source, data_args, is_test=split == "test"), cache)
+        corpus, limit = (
+            _recognised(source, data_args, is_test=split == "test"),
+            sources.row_limit(split, data_args),
+        )
+        corpus = _surveyed(corpus if holds_out else replace(corpus, stop=limit), cache)
         start, stop = 0, corpus.stop
         if holds_out and split != "test":
             held = _held_out(corpus, data_args.validation_split_percentage)
@@ -61,7 +65,7 @@ def find_corpora(
                     f"{source.name} has one row, too few to hold any out. Give --validation_file."
                 )
             start, stop = (held, stop) if split == "train" else (0, held)
-        if limit := sources.row_limit(split, data_args):
+        if limit:
             stop = min(start + limit, stop or start + limit)
         corpora[split] = replace(corpus, start=start, stop=stop)
         log.info(f"{split}: {corpus} {start + 1:,} to {f'{stop:,}' if stop else 'the end'} of {source.name}")

@@ -39,7 +39,7 @@ class ClmTrainer(Trainer):
     """
 
     extra_columns: tuple[str, ...] = ("bytes", "rows", UNIT, TOKEN_BYTES)
-    loss_is_plain_mean = predicts_next_token = True
+    loss_is_plain_mean = takes_flat_passes = predicts_next_token = True
 
     def __init__(
         self,
@@ -98,14 +98,14 @@ class ClmTrainer(Trainer):
             head = core(model).get_output_embeddings()
 
             def summed_loss(hidden: Tensor) -> Tensor:
-                flat = (
-                    hidden.flatten(0, 1),
+                scored = (
+                    hidden[counted],
                     head.weight,
                     linear_part(head).bias,
-                    targets.flatten(),
-                    shares.flatten(),
+                    targets[counted],
+                    shares[counted],
                 )
-                return SummedLoss.apply(*flat).view(1, 1, 1)
+                return SummedLoss.apply(*scored).view(1, 1, 1)
 
             with replaced(head, summed_loss):
                 return model(**self.model_inputs(inputs)).logits.sum() / count
@@ -153,6 +153,9 @@ class ClmTrainer(Trainer):
     ) -> tuple:
         """The loss is `compute_loss`'s. The sums, and so the perplexity, are always the plain ones."""
         given = {name: value.clone() if torch.is_tensor(value) else value for name, value in inputs.items()}
+        given |= {
+            name: inputs[name] for name in inputs.keys() & {"attention_mask"}
+        }  # it stands for the flat plan
         loss = self.compute_loss(model, given, num_items_in_batch=self.divisor(inputs))
         if prediction_loss_only:
             return loss, None, None

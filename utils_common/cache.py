@@ -1,16 +1,19 @@
 """Preprocessed tables on disk, found again by what went into them: content, settings and code."""
 
+import copy
 import shutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sized
 from contextlib import nullcontext, suppress
+from operator import length_hint
 from pathlib import Path
 
 import datasets
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from datasets.table import MemoryMappedTable, concat_tables
 from filelock import FileLock
 
-from .batching import batches
 from .console import log
 from .data import user_columns
 from .data.cache_keys import key_of
@@ -19,7 +22,8 @@ from .errors import UserError
 from .flags import DataArguments, ModelArguments
 from .storage import files
 
-ROWS_A_BATCH = 256
+ROWS_A_BATCH = 1000
+BYTES_A_BATCH = 200_000  # a tokenizer takes some hundred times its text while it works
 ABOUT = "about.json"
 
 
@@ -45,7 +49,7 @@ class Cache:
                 pa.OSFile(str(folder / "rows.arrow"), "wb") as file,
                 pa.ipc.new_stream(file, schema) as writer,
             ):
-                for chunk in batches.chunks(read(notes, **settings), ROWS_A_BATCH):
+                for chunk in _chunks(read(notes, **settings)):
                     writer.write_table(pa.Table.from_pylist(chunk, schema))
 
         return self._entry(build, read, settings)
@@ -56,18 +60,36 @@ class Cache:
         def build(folder: Path, notes: list[str]) -> None:
             packed = table[user_columns.PACKED] if user_columns.PACKED in table.column_names else ()
             names = user_columns.names_in(packed)
-            table.map(
-                lambda batch: function(user_columns.unpack(batch, names), **settings),
+            spans = datasets.Dataset.from_list(_spans(table))
+
+            def convert(span: dict) -> object:
+                rows = table[span["start"][0] : span["stop"][0]]
+                return function(user_columns.unpack(rows, names), **settings)
+
+            spans.map(
+                convert,
                 batched=True,
-                batch_size=ROWS_A_BATCH,
-                remove_columns=table.column_names,
-                num_proc=min(self.workers, len(table)) if min(self.workers, len(table)) > 1 else None,
+                batch_size=1,
+                remove_columns=spans.column_names,
+                num_proc=min(self.workers, len(spans)) if min(self.workers, len(spans)) > 1 else None,
                 cache_file_name=str(folder / "rows.arrow"),
                 new_fingerprint="unused",
                 desc="Tokenising",
             )
 
         return self._entry(build, function, [table, settings])
+
+    def last_of(self, make: Callable[..., datasets.Dataset], **settings: object) -> datasets.Dataset:
+        """The table that `make(cache, **settings)` returns. Those that it makes on the way are not kept."""
+
+        def build(folder: Path, notes: list[str]) -> None:
+            with files.staging(folder) as scratch:
+                passing = copy.copy(self)
+                passing.folder = scratch
+                for part in make(passing, **settings).cache_files:
+                    Path(part["filename"]).rename(folder / Path(part["filename"]).name)
+
+        return self._entry(build, make, settings)
 
     def _entry(
         self, build: Callable[[Path, list[str]], None], function: Callable, inputs: object
@@ -113,3 +135,36 @@ class Cache:
             key = stage.name.removeprefix(files.PARTIAL)
             with suppress(OSError), nullcontext() if key == own_key else self._lock(key).acquire(timeout=0):
                 shutil.rmtree(stage)
+
+
+def _chunks(rows: Iterable[dict]) -> Iterator[list[dict]]:
+    chunk, size = [], 0
+    for row in rows:
+        chunk.append(row)
+        size += sum(map(length_hint, row.values()))
+        if len(chunk) == ROWS_A_BATCH or size > BYTES_A_BATCH:
+            yield chunk
+            chunk, size = [], 0
+    if chunk:
+        yield chunk
+
+
+def _spans(table: datasets.Dataset) -> list[dict[str, int]]:
+    """Cut the rows into batches that are bounded by their text too."""
+    sizes = [np.zeros(0, dtype=int)]
+    for part in table.with_format("arrow").iter(ROWS_A_BATCH):
+        texts = (column for column in part.columns if column.type in (pa.string(), pa.large_string()))
+        sizes.append(
+            sum((pc.binary_length(text).fill_null(0).to_numpy() for text in texts), np.zeros(len(part), int))
+        )
+    ends, spans, start = np.concatenate(sizes).cumsum(), [], 0
+    while start < len(ends):
+        fitting = int(ends.searchsorted((ends[start - 1] if start else 0) + BYTES_A_BATCH, side="right"))
+        stop = min(max(fitting, start + 1), start + ROWS_A_BATCH)
+        spans.append({"start": start, "stop": stop})
+        start = stop
+    return spans
+
+
+def token_type(tokenizer: Sized) -> str:
+    return "uint16" if len(tokenizer) <= 2**16 else "int32"

@@ -60,3 +60,7 @@ def restore_callbacks(trainer: transformers.Trainer) -> None:
 def count_targets_with(trainer: transformers.Trainer, count: Callable[[dict], object]) -> None:
     """The stock `prediction_step` counts a batch's targets in a collective, which ranks reach unevenly."""
     vars(trainer)["_get_num_items_in_batch"] = lambda batches, device: count(batches[0])
+
+
+def attention_name(model: transformers.PreTrainedModel) -> str | None:
+    return model.config._attn_implementation

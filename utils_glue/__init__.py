@@ -1,7 +1,7 @@
 """Text classification and regression: GLUE's tasks, columns, labels, scores and prediction files."""
 
 from .examples import read_examples
-from .features import make_features
+from .features import make_features, shortened
 from .flags import GlueDataArguments, GlueModelArguments, GlueTrainingArguments
 from .labels import Labels, choose_labels
 from .margins import measures
@@ -26,5 +26,6 @@ __all__ = [
     "read_examples",
     "report_evaluation",
     "score",
+    "shortened",
     "write_predictions",
 ]

@@ -53,6 +53,7 @@ class _Reading:
     delimiter: str | None
     is_test: bool
     skip: bool
+    limit: int | None  # past so many rows, only those with a label not yet seen are kept
 
 
 def read_examples(
@@ -61,7 +62,9 @@ def read_examples(
     task, known, skip = data_args.task, sorted(known_names(data_args)), data_args.skip_bad_rows
     examples = Examples({}, list(task.labels) if task and task.labels else None, args)
     first: Columns | None = None
-    for split, source in _find_sources(data_args, model_args, args).items():
+    found = _find_sources(data_args, model_args, args)
+    needs_all = skip or (args.do_eval and not splits.in_phase(found, "eval"))  # to fill gaps, or to hold out
+    for split, source in found.items():
         top = list(islice(source.rows(known, BadRows(skip=True)), ROWS_THAT_DECIDE))
         if next(source.rows(known, BadRows(skip)), None) is None:
             raise UserError(f"{source.name} has no rows.")
@@ -77,8 +80,9 @@ def read_examples(
         if declared and examples.class_names and declared != examples.class_names and not task:
             raise UserError(f"{source.name} numbers its classes in another way than the other splits do.")
         examples.class_names = examples.class_names or declared
+        limit = None if needs_all else sources.row_limit(split, data_args)
         marks = data_args.label_separator, data_args.text_column_delimiter
-        reading = _Reading(columns, known, examples.has_tags, *marks, is_test, skip)
+        reading = _Reading(columns, known, examples.has_tags, *marks, is_test, skip, limit)
         features = datasets.Features(FEATURES | ({"label": datasets.List(TEXT)} if examples.has_tags else {}))
         table = examples.tables[split] = cache.rows(_read, features, source=source, reading=reading)
         if not len(table):
@@ -86,7 +90,8 @@ def read_examples(
         picked = (
             f"text: {' + '.join(columns.texts)}; label: {columns.label or ', '.join(columns.tags) or 'none'}"
         )
-        log.info(f"{split}: {len(table):,} rows in {source.name} ({picked})")
+        size = f"the first {limit:,}" if limit and len(table) > limit else f"{len(table):,}"
+        log.info(f"{split}: {size} rows in {source.name} ({picked})")
     return examples
 
 
@@ -100,7 +105,7 @@ def _read(notes: list[str], source: Source, reading: _Reading) -> Iterator[dict[
     is_pair = len(columns.texts) == 2 and reading.delimiter is None
     ours = {"id": columns.id, "label": columns.label, "text_pair": columns.texts[1] if is_pair else None}
     ours["text"] = columns.texts[0] if is_pair or len(columns.texts) == 1 else None
-    for row in source.rows(reading.known, bad_rows):
+    for row in _needed(source.rows(reading.known, bad_rows), reading):
         with bad_rows:
             # Real pairs, as in QQP, have an empty half now and then. A test row always gets a prediction.
             may_be_blank = reading.is_test or len(columns.texts) > 1
@@ -128,6 +133,16 @@ def _read(notes: list[str], source: Source, reading: _Reading) -> Iterator[dict[
         notes.append(
             f"{source.name}: {bad_rows.empty:,} empty rows get no prediction. The others keep their index."
         )
+
+
+def _needed(rows: Iterator[Row], reading: _Reading) -> Iterator[Row]:
+    """The labels must not depend on the size of a sample, so the rest of the file is looked through."""
+    yield from islice(rows, reading.limit)
+    seen, column = set(), str(reading.columns.label)
+    for row in rows:
+        if (label := str(row.cells.get(column))) not in seen:
+            seen.add(label)
+            yield row
 
 
 def _label(row: Row, reading: _Reading) -> str | list[str] | None:

@@ -1,14 +1,20 @@
 """Running a script's `tokenize` over each split, and saying how many rows it cut short."""
 
 from collections.abc import Callable, Mapping
+from itertools import chain
+from typing import Any
 
+import pyarrow as pa
 from datasets import Dataset
 from transformers import PreTrainedTokenizerBase
 
 from utils_common import Batch, Cache
+from utils_common.cache import token_type
 from utils_common.console import log
 
 from .labels import Labels
+
+CHARACTERS_A_TOKEN = 12  # enough, in most texts, for twice as many tokens
 
 
 def make_features(
@@ -31,10 +37,50 @@ def make_features(
     return features
 
 
-def _marking_truncation(batch: Batch, tokenize: Callable[..., Mapping], settings: dict) -> dict[str, list]:
+def _marking_truncation(batch: Batch, tokenize: Callable[..., Mapping], settings: dict) -> pa.Table:
     features = tokenize(batch, **settings)
     if encodings := getattr(features, "encodings", None):
         truncated = [bool(encoding.overflowing) for encoding in encodings]
     else:  # only a fast tokenizer's own result tells a cut row from one that just fits
         truncated = [len(ids) >= settings["max_length"] for ids in features["input_ids"]]
-    return {**features, "truncated": truncated}
+    narrow = {
+        "input_ids": token_type(settings["tokenizer"]),
+        "attention_mask": "int8",
+        "token_type_ids": "int8",
+    }
+    types = {name: pa.list_(pa.type_for_alias(kind)) for name, kind in narrow.items()}
+    columns = {**features, "truncated": truncated}
+    return pa.table({name: pa.array(_as_lists(values), types.get(name)) for name, values in columns.items()})
+
+
+def _as_lists(values: Any) -> list:
+    """A script's `tokenize` may return arrays or tensors."""
+    return values.tolist() if hasattr(values, "tolist") else values
+
+
+def shortened(texts: list[list[str]], tokenizer: PreTrainedTokenizerBase, max_length: int) -> list[list[str]]:
+    """One column of texts or two, without the far ends of long ones, which truncation would drop anyway."""
+
+    def beginning(text: str) -> str:
+        size = CHARACTERS_A_TOKEN * max_length
+        while 2 * size < len(text):
+            # With twice the tokens that are kept, the cut is too far away to change them.
+            if len(tokenizer.encode(text[:size], verbose=False)) > 2 * max_length:
+                return text[:size]
+            size *= 2
+        return text
+
+    if (
+        tokenizer.truncation_side != "right"
+        or max(map(len, chain(*texts))) <= 2 * CHARACTERS_A_TOKEN * max_length
+    ):
+        return texts
+    # Which of two long texts is the longer decides how a pair is cut, so such a pair stays whole.
+    whole = [
+        len(row) == 2 and min(len(text.encode()) for text in row) > max_length
+        for row in zip(*texts, strict=True)
+    ]
+    return [
+        [text if stays else beginning(text) for text, stays in zip(column, whole, strict=True)]
+        for column in texts
+    ]

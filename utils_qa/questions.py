@@ -40,16 +40,16 @@ def read_questions(
     data_args: QaDataArguments, model_args: ModelArguments, args: TrainingArguments, cache: Cache
 ) -> dict[str, datasets.Dataset]:
     dataset = sources.open_dataset(data_args, model_args) if data_args.dataset_name else {}
-    tables = {}
-    for split, source in sources.find_sources(
-        data_args, args, dataset, sources.may_be_held_out(data_args, args)
-    ).items():
+    found = sources.find_sources(data_args, args, dataset, sources.may_be_held_out(data_args, args))
+    tables, holds_out = {}, args.do_eval and not splits.in_phase(found, "eval")
+    for split, source in found.items():
         options = {"negatives": data_args.version_2_with_negative, "skip": data_args.skip_bad_rows}
-        tables[split] = cache.rows(_read, FEATURES, source=source, split=split, **options)
+        limit = None if holds_out and split == "train" else sources.row_limit(split, data_args)
+        tables[split] = cache.rows(_read, FEATURES, source=source, split=split, limit=limit, **options)
         if not len(tables[split]):
             raise UserError(f"{source.name} has no questions.")
         log.info(f"{split}: {len(tables[split]):,} questions in {source.name}")
-    if args.do_eval and not splits.in_phase(tables, "eval"):
+    if holds_out:
         tables |= _held_out(tables["train"], data_args.validation_split_percentage, args)
     tables = {split: sources.first_rows(table, split, data_args) for split, table in tables.items()}
     if args.do_train and args.do_eval:
@@ -78,12 +78,14 @@ def _held_out(
 
 
 def _read(
-    notes: list[str], source: Source, split: str, negatives: bool, skip: bool
+    notes: list[str], source: Source, split: str, negatives: bool, skip: bool, limit: int | None = None
 ) -> Iterator[dict[str, object]]:
     bad_rows, counts = BadRows(skip), Counter[str]()
     places: dict[str, str] = {}
     counts_utf16 = functools.cache(lambda: _counts_utf16(source))
     for row in _flat_rows(source, bad_rows):
+        if len(places) == limit:
+            break
         with bad_rows:
             if not places and not {"question", "context"} <= row.cells.keys() and not skip:
                 raise UserError(

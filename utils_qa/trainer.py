@@ -26,7 +26,7 @@ class QaTrainer(Trainer):
         "char_starts",
         "char_ends",
     )
-    loss_is_plain_mean = True
+    loss_is_plain_mean = takes_flat_passes = True
 
     def __init__(self, *arguments: Any, data_args: QaDataArguments, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)

@@ -9,6 +9,7 @@ from transformers import BatchEncoding
 from transformers import PreTrainedTokenizerBase as Tokenizer
 
 from utils_common import UserError, lengths
+from utils_common.cache import token_type
 from utils_common.data.rows import NOTE
 
 NOT_A_WORD = -1  # the offset of a token that no answer may start or end on
@@ -69,8 +70,10 @@ def make_windows(
         for window in _windows(question, pair, sides, tokenizer.cls_token_id, windowing, for_training):
             for name, value in window.items():
                 columns[name].append(value)
-    per_token = ("input_ids", "token_type_ids", "attention_mask", "char_starts", "char_ends")
-    types = QUESTION_COLUMNS | {MISFIT: pa.string()} | dict.fromkeys(per_token, pa.list_(pa.int32()))
+    per_token = {"input_ids": token_type(tokenizer), "token_type_ids": "int8", "attention_mask": "int8"}
+    per_token |= {"char_starts": "int32", "char_ends": "int32"}
+    types = QUESTION_COLUMNS | {MISFIT: pa.string()}
+    types |= {name: pa.list_(pa.type_for_alias(kind)) for name, kind in per_token.items()}
     return pa.table({name: pa.array(values, types.get(name)) for name, values in columns.items()})
 
 

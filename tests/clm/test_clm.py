@@ -224,3 +224,22 @@ def test_a_model_that_caps_or_scales_its_logits_takes_the_plain_path(tmp_path, k
     took_shortcut, own, evaluated, trained = spawn(1, score_and_step, tmp_path, kind, settings).ok().values[0]
     assert took_shortcut == is_plain
     assert evaluated == pytest.approx(own, abs=1e-5) == trained
+
+
+def positions_through_the_head(folder):
+    from utils_clm import ClmTrainer
+
+    counts, plain_linear = [], sliced.linear
+    sliced.linear = lambda hidden, *others: counts.append(len(hidden)) or plain_linear(hidden, *others)
+    rows = [
+        row | {"labels": [-100] * (len(row["labels"]) - 2) + row["labels"][-2:], "bytes": 1, "rows": 1}
+        for row in tiny.rows(6, language_model=True)
+    ]
+    trainer = tiny.trainer(folder, tiny.gpt2(), ClmTrainer, {"train_dataset": rows}, max_steps=1)
+    trainer.train()
+    trainer.evaluate(rows)
+    return sum(counts)
+
+
+def test_the_head_runs_only_where_there_is_a_target(tmp_path):
+    assert spawn(1, positions_through_the_head, tmp_path).ok().values == [2 * 6 * 2]

@@ -4,19 +4,21 @@ import json
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import datasets
 from transformers import PreTrainedConfig
 from transformers import PreTrainedTokenizerBase as Tokenizer
 
 from utils_common import Cache, TrainingArguments, UserError, anatomy, lengths
+from utils_common.batching.streams import ResumableStream, Work
 from utils_common.collate import IGNORE
 from utils_common.console import log
 from utils_common.data.cells import Row
 from utils_common.data.rows import NOTE, Rows, digest
 from utils_common.data.text_files import BadRow, BadRows
 
-from ..blocks import BLOCKS, COUNT, TEXT, BlockStream, shuffle_seed
+from ..blocks import COUNT, TEXT, block_features, shuffle_seed
 from ..configs import choose_block_size
 from ..flags import ClmDataArguments
 from ..packing import UNIT
@@ -62,8 +64,10 @@ def make_chat_rows(
     generates = split == "test" or (split != "train" and data_args.predict_with_generate)
     encoder = _Encoder(corpus, edit, chat, size, anatomy.position_limit(config), generates)
     if data_args.streaming and split != "test":
-        return BlockStream(encoder.logged, shuffle_seed(split, args))
-    features = datasets.Features(BLOCKS | {UNIT: COUNT} | ({QUESTION: TEXT} if generates else {}))
+        return ResumableStream(encoder.logged, shuffle_seed(split, args))
+    features = datasets.Features(
+        block_features(chat.tokenizer) | {UNIT: COUNT} | ({QUESTION: TEXT} if generates else {})
+    )
     table = cache.rows(_encoded, features, encoder=encoder)
     if not len(table):
         raise UserError(f"The {split} part of {corpus.source.name} has no good rows.")
@@ -73,7 +77,7 @@ def make_chat_rows(
 
 
 def _encoded(notes: list[str], encoder: "_Encoder") -> Iterator[dict]:
-    return encoder.rows(notes)
+    return (row for work in encoder.works(notes) for row in work())
 
 
 @dataclass
@@ -85,21 +89,25 @@ class _Encoder:
     positions: int | None
     generates: bool
 
-    def logged(self) -> Iterator[dict]:
+    def logged(self) -> Iterator[Work]:
         """A stream tells what it has lost when it stops, as it may never be read to its end."""
         notes: list[str] = []
         try:
-            yield from self.rows(notes)
+            yield from self.works(notes)
         finally:
             for note in notes:
                 log.info(note)
 
-    def rows(self, notes: list[str]) -> Iterator[dict]:
+    def works(self, notes: list[str]) -> Iterator[Work]:
         bad_rows, lost = BadRows(self.corpus.skip_bad_rows), Counter[str]()
+
+        def encode(row: Row) -> list[dict]:
+            with bad_rows:
+                return self._sequences(row, lost)
+            return []
+
         try:
-            for row in self.corpus.rows(BadRows(self.corpus.skip_bad_rows)):
-                with bad_rows:
-                    yield from self._sequences(row, lost)
+            yield from (partial(encode, row) for row in self.corpus.rows(BadRows(self.corpus.skip_bad_rows)))
         finally:
             notes += bad_rows.summary()
             if lost["rows"]:

@@ -96,7 +96,7 @@ class Chat:
         return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
     def answer_in(self, text: str) -> str:
-        """What is scored of a generation or a reference: neither thinking, nor what the template puts first."""
+        """What is scored of a text: neither its thinking, nor what the template puts first."""
         lead = (
             self.tokenizer.decode(self._ids(self.template.lead), skip_special_tokens=True)
             if self.template

@@ -11,6 +11,10 @@ T = TypeVar("T")
 Lengths = Sequence[int] | np.ndarray
 
 
+FLAT_PADDING_COST = 0.1  # of a real token's
+LIKE_LENGTH = 0.2  # the share of its first row's work that a row which joins a batch may waste
+
+
 @dataclass(frozen=True)
 class PassCosts:
     """Which sizes of a pass through the model suit a device, in tokens."""
@@ -18,9 +22,19 @@ class PassCosts:
     pass_cost: float  # the fixed cost of one more training pass
     busy_tokens: int = 0  # an evaluation batch of this size keeps the device busy
     max_tokens: float = float("inf")  # larger passes take more memory and are no faster
+    is_flat: bool = False  # then only attention sees the padding
 
-    def rows_that_fit(self, rows: int, width: int) -> int:
-        return int(min(rows, max(1, self.max_tokens / max(width, 1))))
+    @property
+    def padding_cost(self) -> float:
+        return FLAT_PADDING_COST if self.is_flat else 1
+
+    def tokens(self, widths: np.ndarray) -> np.ndarray:
+        """For each number of these falling rows, the work of a pass that holds them."""
+        real = widths.cumsum()
+        return real + self.padding_cost * (np.arange(1, len(widths) + 1) * widths[0] - real)
+
+    def rows_that_fit(self, widths: np.ndarray, tokens: float | None = None) -> int:
+        return max(1, int((self.tokens(widths) <= (tokens or self.max_tokens)).sum()))
 
 
 CPU = PassCosts(pass_cost=64, busy_tokens=1024, max_tokens=2048)
@@ -56,8 +70,8 @@ def _cheapest_cuts(widths: np.ndarray, max_rows: int, costs: PassCosts) -> list[
     cost = np.zeros(len(widths) + 1)  # cost[i] is the least for rows i and after
     next_cut = [0] * len(widths)
     for start in reversed(range(len(widths))):
-        sizes = np.arange(1, costs.rows_that_fit(min(max_rows, len(widths) - start), widths[start]) + 1)
-        options = costs.pass_cost + sizes * widths[start] + cost[start + sizes]
+        sizes = np.arange(1, costs.rows_that_fit(widths[start : start + max_rows]) + 1)
+        options = costs.pass_cost + costs.tokens(widths[start : start + len(sizes)]) + cost[start + sizes]
         cost[start], next_cut[start] = options.min(), start + int(sizes[options.argmin()])
     cuts = [0]
     while cuts[-1] < len(widths):
@@ -68,13 +82,13 @@ def _cheapest_cuts(widths: np.ndarray, max_rows: int, costs: PassCosts) -> list[
 def evaluation_batches(lengths: Lengths, rows: int, costs: PassCosts, grow: bool) -> Iterator[list[int]]:
     """Batches of up to `rows` rows, longest first. With `grow`, short rows of like length join in."""
     order, start = longest_first(lengths), 0
+    widths = np.asarray(lengths, dtype=int)[order]
     while start < len(order):
-        width = lengths[order[start]]
-        end = start + costs.rows_that_fit(rows, width)
-        while grow and end < len(order) and 0 < (end + 1 - start) * width <= costs.busy_tokens:
-            if lengths[order[end]] < 0.8 * width:
-                break
-            end += 1
+        end = start + costs.rows_that_fit(widths[start : start + rows])
+        if grow and costs.busy_tokens and widths[start]:
+            following = widths[start : start + costs.busy_tokens]
+            alike = following[(widths[start] - following) * costs.padding_cost <= LIKE_LENGTH * widths[start]]
+            end = max(end, start + costs.rows_that_fit(alike, costs.busy_tokens))
         yield order[start:end]
         start = end
 

@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from transformers import set_seed
 
 from ..arguments import TrainingArguments
 from ..collate import Inputs, trim, widen
@@ -20,13 +19,18 @@ from ..distributed import ranks
 from ..errors import UserError
 from . import batches
 from .batches import Lengths
+from .streams import Mark, ResumableStream, reseed
 
 STREAM_SORT_BATCHES = 64  # how many batches of an evaluation stream are sorted at a time
 
 
-def reseed(*numbers: int) -> None:
-    """Seed Python, NumPy and torch from a place in the run, so that no RNG state needs saving."""
-    set_seed(int(np.random.SeedSequence(numbers).generate_state(1)[0]))
+class Position(NamedTuple):
+    """Where a step's rows begin in a ResumableStream."""
+
+    step: int
+    repeat: int  # how often the stream has started again
+    row: int
+    mark: Sequence[int]
 
 
 class Order(NamedTuple):
@@ -139,9 +143,9 @@ class Loader:
                     continue
             yield positions
 
-    def _read_stream(self, chunk_size: int, epoch: int = 0) -> Iterator[list]:
+    def _read_stream(self, chunk_size: int, epoch: int = 0, start: Position | None = None) -> Iterator[list]:
         reseed(self.seed, epoch)
-        stream = iter(self.dataset)
+        stream = iter(self.dataset) if start is None else self.dataset.from_row(start.row, Mark(*start.mark))
         for number in count():
             reseed(self.seed, epoch, number)  # a stream that uses a global RNG reads alike on all ranks
             if not (chunk := list(islice(stream, chunk_size))):
@@ -153,6 +157,7 @@ class TrainLoader(Loader):
     """Yields, for each optimiser step, this rank's batches."""
 
     costs: batches.PassCosts | None = None  # set where a step may be split by length
+    positions: dict[int, Position]  # of the steps that have been read and not yet taken
 
     @property
     def steps_per_epoch(self) -> int | None:
@@ -180,34 +185,43 @@ class TrainLoader(Loader):
     def __iter__(self) -> Iterator[Inputs]:
         return (batch.inputs for step in self.steps(0) for batch in step if not batch.is_filler)
 
-    def steps(self, epoch: int, skip: int = 0) -> Iterator[list[Batch]]:
-        plan = islice(enumerate(self._step_rows(epoch)), skip, self.steps_per_epoch)
+    def steps(self, epoch: int, skip: int = 0, start: Position | None = None) -> Iterator[list[Batch]]:
+        """`start` is the position of a step that is skipped, or of the first that is not."""
+        self.positions, first = {}, start.step if start else 0
+        plan = islice(enumerate(self._step_rows(epoch, start), first), skip - first, self.steps_per_epoch)
         return self._load(self._orders(step, (self.seed, epoch, number)) for number, step in plan)
 
-    def _step_rows(self, epoch: int) -> Iterator[list]:
+    def _step_rows(self, epoch: int, start: Position | None) -> Iterator[list]:
         """Each step's row numbers or, for a stream, its rows."""
         if self.lengths is not None:
             order = np.arange(len(self.lengths))
             if self.args.train_sampling_strategy == "random":
                 np.random.default_rng([self.seed, epoch]).shuffle(order)
             yield from batches.chunks(order, self.args.global_batch_size)
-        else:
-            # With no length to go by, a stream starts again until --max_steps ends the run.
-            for repeat in count() if self.size is None else [epoch]:
-                yield from self._stream_epoch(repeat)
+            return
+        numbers = count(start.step if start else 0)
+        # With no length to go by, a stream starts again until --max_steps ends the run.
+        for repeat in count(start.repeat if start else 0) if self.size is None else [epoch]:
+            for row, step in self._stream_epoch(repeat, start):
+                if isinstance(self.dataset, ResumableStream):
+                    number = next(numbers)
+                    self.positions[number] = Position(number, repeat, row, self.dataset.mark_before(row))
+                yield step
+            start = None
 
-    def _stream_epoch(self, epoch: int) -> Iterator[list]:
+    def _stream_epoch(self, epoch: int, start: Position | None) -> Iterator[tuple[int, list]]:
+        """Each step's rows, with the number of its first."""
         if hasattr(self.dataset, "set_epoch"):
             self.dataset.set_epoch(epoch)
-        batch, seen = self.args.global_batch_size, 0
-        for step, following in pairwise(chain(self._read_stream(batch, epoch), [[]])):
+        batch, seen = self.args.global_batch_size, start.row if start else 0
+        for step, following in pairwise(chain(self._read_stream(batch, epoch, start), [[]])):
             seen += len(step)
             ends = len(following) < batch  # then this is all that is left
             total = seen + len(following)
             if self.size is not None and (total != self.size if ends else total > self.size):
                 raise UserError(f"The training stream does not hold {self.size} rows, as its length says.")
             if len(step) == batch or not self.args.dataloader_drop_last:
-                yield step
+                yield seen - len(step), step
         if seen < (batch if self.args.dataloader_drop_last else 1):
             raise UserError("The training stream gave no batch. It must start again each time it is read.")
 

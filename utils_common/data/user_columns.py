@@ -11,6 +11,8 @@ from ..errors import UserError
 from .cells import Row
 
 PACKED = "other columns"  # no column of a file has spaces in its name once it is read
+NOTHING = "{}"
+ENCODER = json.JSONEncoder(default=str)
 
 
 class Batch(dict[str, list]):
@@ -31,15 +33,15 @@ def pack(row: Row, ours: Mapping[str, str | None]) -> str:
         for name, value in row.cells.items()
         if ours.get(name) != name
     }
-    return json.dumps(others, default=str)
+    return ENCODER.encode(others) if others else NOTHING
 
 
 def names_in(cells: Iterable[str]) -> list[str]:
-    return list(dict.fromkeys(name for cell in cells for name in json.loads(cell)))
+    return list(dict.fromkeys(name for cell in cells if cell != NOTHING for name in json.loads(cell)))
 
 
 def unpack(batch: Mapping[str, list], names: Iterable[str]) -> Batch:
     """A row that lacks one of the columns has None there."""
-    others = [json.loads(cell) for cell in batch.get(PACKED, ())]
+    others = [json.loads(cell) for cell in batch.get(PACKED, ())] if names else []
     ours = {name: batch[name] for name in batch if name != PACKED}
     return Batch(ours | {name: [row.get(name) for row in others] for name in names})

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from transformers.integrations.fsdp import is_fsdp_enabled
 
 from ..arguments import TrainingArguments, require_same_settings
-from ..batching.loaders import reseed
+from ..batching.streams import reseed
 from ..data import rows
 from ..distributed import ranks
 from ..storage import identity, weights
@@ -39,6 +39,7 @@ def on_model(trainer: "Trainer") -> str:
         advice = "Give every node the same model, and call set_seed before you make one with new weights."
         ranks.require_agreement(identity.model_settings(trainer.model), "model settings", advice)
         trainer.preparation.traits = ranks.gather(trainer.preparation.traits)[0]
+        trainer.preparation.is_flat = all(ranks.gather(trainer.preparation.is_flat))
         sums = weights.checksums(trainer.model)
         if is_fsdp_enabled():  # FSDP's lean loading leaves the weights empty on all ranks but a node's first
             sums = ranks.from_first_on_node(sums)

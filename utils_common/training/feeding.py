@@ -3,6 +3,7 @@
 import inspect
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import datasets
@@ -77,16 +78,19 @@ def _without_unused_columns(trainer: "Trainer", dataset: Rows) -> tuple[Rows, Ca
 
 
 def _may_split_steps(trainer: "Trainer") -> bool | None:
-    """None where nobody has said."""
-    model, inner = weights.unwrap(trainer.model), weights.core(trainer.model)
     if trainer.has_router_loss and trainer.predicts_next_token:
         return False  # that loss is over the whole batch
-    # A claim covers the loss of the class that makes it, and not one that is put in later.
+    return claim(trainer, "loss_is_plain_mean")
+
+
+def claim(trainer: "Trainer", name: str) -> bool | None:
+    """What the Trainer says of its loss, or None. A claim covers no loss that is put in later."""
     for holder in trainer.customisers:
-        if vars(holder).get("loss_is_plain_mean") is not None:
-            return vars(holder)["loss_is_plain_mean"]
-        if any(vars(holder).get(name) for name in ("compute_loss_func", "compute_loss", "training_step")):
+        if vars(holder).get(name) is not None:
+            return vars(holder)[name]
+        if any(vars(holder).get(part) for part in ("compute_loss_func", "compute_loss", "training_step")):
             return None
+    model, inner = weights.unwrap(trainer.model), weights.core(trainer.model)
     is_known = (
         (model is inner or weights.is_peft(model))
         and type(inner).__module__.startswith("transformers.")
@@ -103,7 +107,8 @@ def _sharing(trainer: "Trainer") -> Callable[[list], bool] | None:
 def _costs(trainer: "Trainer") -> batches.PassCosts:
     if trainer.is_compiled:  # each further size of batch would be a further graph
         return batches.WHOLE_BATCHES
-    return batches.CPU if trainer.args.device.type == "cpu" else batches.GPU
+    costs = batches.CPU if trainer.args.device.type == "cpu" else batches.GPU
+    return replace(costs, is_flat=trainer.preparation.is_flat)
 
 
 def _buckets(trainer: "Trainer") -> Buckets | None:

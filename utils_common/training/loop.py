@@ -12,7 +12,8 @@ from transformers.trainer_pt_utils import get_model_param_count
 from transformers.trainer_utils import speed_metrics
 
 from .. import private
-from ..batching.loaders import Batch, TrainLoader, reseed
+from ..batching.loaders import Batch, Position, TrainLoader
+from ..batching.streams import reseed
 from ..collate import count_tokens
 from ..console import log
 from ..distributed import ranks
@@ -93,8 +94,10 @@ class Loop:
         trainer, steps = self.trainer, self.length.steps_an_epoch
         trainer.notify("on_epoch_begin")
         done = max(0, self.state.global_step - epoch * steps)
-        for number, batches in enumerate(self.loader.steps(epoch, skip=done), start=done + 1):
+        start = Position(*self.run.stream_position) if self.run.stream_position else None
+        for number, batches in enumerate(self.loader.steps(epoch, done, start), start=done + 1):
             grad_norm, rate = self._step(batches)
+            self.run.stream_position = self.loader.positions.pop(number - 1, None)
             self.state.epoch = epoch + number / steps
             control = trainer.notify("on_step_end")
             # The epoch's evaluation comes before this step's save, or a resumed run would miss it.

@@ -13,12 +13,13 @@ from transformers.integrations.neftune import activate_neftune, deactivate_neftu
 from transformers.trainer_utils import align_special_tokens
 
 from .. import lora, private
+from ..batching import flat
 from ..collate import Inputs, PadCollator, to_device
 from ..data import rows
 from ..distributed import ranks
 from ..errors import UserError
 from ..storage import weights
-from . import probes
+from . import feeding, probes
 
 if TYPE_CHECKING:
     from .trainer import Trainer
@@ -29,7 +30,8 @@ class Preparation:
         self.trainer, self.args = trainer, trainer.args
         self.done = False  # whether accelerate has had the model
         self.traits = probes.Traits()
-        self.is_compiled = False
+        self.is_compiled = self.is_flat = False
+        self._planned: tuple[torch.Tensor, flat.Plan] | None = None  # for the pass with this mask
 
     def adopt_model(self) -> None:
         """What each new model needs, whether it will train or only be scored."""
@@ -44,6 +46,8 @@ class Preparation:
             self.traits = probes.find_traits(
                 trainer.model, getattr(trainer.processing_class, "padding_side", "right")
             )
+        is_plain = self.traits == probes.Traits() and feeding.claim(trainer, "takes_flat_passes")
+        self.is_flat = bool(is_plain) and probes.try_flat_passes(trainer.model)
         if args.torch_compile and not hasattr(trainer.model, private.COMPILED):
             trainer.model.compile(backend=args.torch_compile_backend, mode=args.torch_compile_mode)
         self.is_compiled = trainer.is_compiled
@@ -156,11 +160,32 @@ class Preparation:
         if DebugOption.UNDERFLOW_OVERFLOW in args.debug:
             DebugUnderflowOverflow(model)
 
+    def describe_passes(self) -> str:
+        if self.is_flat:
+            return "flat, on real tokens only"
+        return "padded" if self.traits.takes_padding else "unpadded, as this model needs"
+
     def begin_pass(self, inputs: Inputs) -> Inputs:
         """From here on, CUDA graphs may overwrite all that the last pass returned."""
         if self.is_compiled:
             torch.compiler.cudagraph_mark_step_begin()
-        return to_device(inputs, self.args.device)
+        moved, mask = to_device(inputs, self.args.device), inputs.get("attention_mask")
+        self._planned = None
+        # It is made from the CPU's mask, so that no GPU has to wait for it.
+        if (
+            self.is_flat
+            and mask is not None
+            and mask.ndim == 2
+            and (plan := flat.plan_for(mask, self.is_compiled))
+        ):
+            self._planned = moved["attention_mask"], flat.Plan(**to_device(plan._asdict(), self.args.device))
+        return moved
+
+    def flat_keywords(self, inputs: Inputs) -> dict[str, flat.Plan]:
+        """What makes the model's pass a flat one, unless the batch has been given another mask."""
+        if self._planned is None or inputs.get("attention_mask") is not self._planned[0]:
+            return {}
+        return {flat.KEYWORD: self._planned[1]}
 
     @contextmanager
     def for_evaluation(self) -> Iterator[torch.nn.Module]:

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,11 +10,16 @@ import torch
 import transformers
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, pad
+from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
+from .. import anatomy, private
+from ..batching import flat
 from ..storage import weights
 
 LENGTH, PADDING = 11, 6  # odd and uneven, so that pooling by twos shows
+FLAT_LENGTHS = (5, 70, 11)  # one is past the usual local window of an encoder
+AGAINST_FLAT_PASSES = ("layerdrop", "is_encoder_decoder", "output_hidden_states", "output_router_logits")
 # Of the largest output. Rounding stays well below, and a leak in a trained model is well above.
 TOLERANCE, HALF_TOLERANCE = 1e-4, 5e-2
 
@@ -137,6 +142,46 @@ def _padding_matters(model: PreTrainedModel, row: Tensor, side: str) -> bool:
     # The backbone shows a leak that a new head's small weights, or a padding token of zeros, would hide.
     backbone = model.base_model
     return backbone is not model and not _fails(backbone, row) and changes(backbone, int(row[0, 0]))
+
+
+@torch.no_grad()
+def try_flat_passes(model: nn.Module) -> bool:
+    """Install flat passes, and keep them only if each row comes out as it does alone."""
+    inner = weights.core(model)
+    if not _reads_tokens(inner) or private.attention_name(inner) != "sdpa":
+        return _reads_tokens(inner) and private.attention_name(inner) == flat.NAME  # an earlier Trainer's
+    layers = flat.layers_of(inner)
+    if layers is None or any(_has_setting(inner, name) for name in AGAINST_FLAT_PASSES):
+        return False
+    with _probing(inner), ExitStack() as on_doubt, suppress(Exception):  # a model may fail in any way
+        lengths = [min(length, anatomy.position_limit(inner.config) or length) for length in FLAT_LENGTHS]
+        rows = [_row(inner, length, seed) for seed, length in enumerate(lengths)]
+        alone = [_output(inner.base_model, row)[0] for row in rows]
+        on_doubt.callback(flat.install(inner, layers))
+        together = _in_one_sequence(inner, layers, rows)
+        # Half precision could hide a leak from that comparison, but not from one of equal shapes.
+        beside_another = _in_one_sequence(inner, layers, [_row(inner, lengths[0], seed=len(rows)), *rows[1:]])
+        is_coarse = _is_half(inner) and _has_setting(inner, "_experts")
+        if not (
+            any(_differ(*pair, _is_half(inner)) for pair in zip(alone, together, strict=True))
+            or any(_differ(*pair, is_coarse) for pair in zip(together[1:], beside_another[1:], strict=True))
+        ):
+            on_doubt.pop_all()
+            return True
+    return False
+
+
+def _in_one_sequence(model: PreTrainedModel, layers: nn.ModuleList, rows: list[Tensor]) -> list[Tensor]:
+    ids = pad_sequence([row[0] for row in rows], batch_first=True)
+    mask = pad_sequence([torch.ones_like(row[0]) for row in rows], batch_first=True)
+    seen: list[int] = []
+    with layers[-1].register_forward_pre_hook(lambda _, arguments: seen.append(len(arguments[0]))):
+        hidden = model.base_model(input_ids=ids, attention_mask=mask, **{flat.KEYWORD: flat.plan_for(mask)})[
+            0
+        ]
+    if seen != [1]:
+        raise LookupError("the model does not hand the plan to its layers")
+    return [line[: row.shape[1]] for line, row in zip(hidden, rows, strict=True)]
 
 
 def _sparse_parts(model: nn.Module) -> list[PreTrainedModel]:

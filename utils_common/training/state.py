@@ -2,7 +2,7 @@
 
 import dataclasses
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ..storage.identity import Identity
@@ -20,6 +20,7 @@ class RunState:
     uncounted_steps: int = 0  # those before another program's checkpoint, whose losses we never saw
     stopped_early_in: int | None = None  # the run's length, if this step was its last
     evaluation_due: bool = False  # a signal cut this step's evaluation short
+    stream_position: Sequence | None = None  # of the last step's rows
     saved_at: float = 0.0  # what TensorBoard holds from after this time is from a lost future
 
     def __post_init__(self) -> None:

@@ -41,6 +41,7 @@ class Trainer(transformers.Trainer):
 
     - `compute_loss`, which returns the mean over one batch, and `count_targets`, that mean's divisor;
     - `loss_is_plain_mean`, which lets a step be split by length;
+    - `takes_flat_passes`, for a loss that calls the model with `model_inputs`;
     - `prediction_step`, which reduces one batch to a loss and a few small values for each row;
     - `post_process`, which turns all rows' values into what `compute_metrics` gets;
     - `extra_columns`, which reach the batch although the model does not take them.
@@ -55,6 +56,7 @@ class Trainer(transformers.Trainer):
     is_fsdp_enabled: bool
 
     loss_is_plain_mean: bool | None = None  # None: only for transformers' own classifiers and language models
+    takes_flat_passes: bool | None = None  # the same
     extra_columns: tuple[str, ...] = ()
     predicts_next_token = False  # set for transformers' own causal language models
     loss_is_scaled_for_ga = False  # each loss is a mean over its own batch, which the loop then weighs
@@ -111,6 +113,7 @@ class Trainer(transformers.Trainer):
         self.run_state: RunState | None = None  # until `train` is called
         self._in_job = False
         self.preparation.adopt_model()
+        console.log.info(f"Passes: {self.preparation.describe_passes()}")
 
     def create_accelerator_and_postprocess(self) -> None:
         # The model is compiled in place. accelerate's own wrapper would leave evaluation eager.
@@ -143,10 +146,23 @@ class Trainer(transformers.Trainer):
 
     # What a task may use or override
 
-    def model_inputs(self, inputs: Inputs) -> Inputs:
+    def model_inputs(self, inputs: Inputs) -> dict[str, Any]:
         """The batch without its labels and `extra_columns`, for a loss that you compute yourself."""
         dropped = {*self.label_names, *feeding.extra_columns(self)}
-        return {name: value for name, value in inputs.items() if name not in dropped}
+        kept = {name: value for name, value in inputs.items() if name not in dropped}
+        return kept | self.preparation.flat_keywords(inputs)
+
+    def compute_loss(
+        self,
+        model: torch.nn.Module,
+        inputs: Inputs,
+        return_outputs: bool = False,
+        num_items_in_batch: Any = None,
+    ) -> Any:
+        plan = self.preparation.flat_keywords(inputs)
+        return super().compute_loss(
+            model, {**inputs, **plan} if plan else inputs, return_outputs, num_items_in_batch
+        )
 
     def count_targets(self, inputs: Inputs) -> float | torch.Tensor:
         """What a batch's loss is divided by: the number of its labelled tokens, or else of its rows."""

@@ -1,0 +1,88 @@
+"""Flat passes change no result, keep padding out of the matrix products, and are refused where rows would mix."""
+
+import pytest
+import torch
+
+from tests.helpers import plain, tiny, zoo
+from tests.helpers.launch import alone, edited, script, weight_gap
+from utils_common import PadCollator, Trainer
+from utils_common.batching import batches, flat
+from utils_common.training import probes
+
+pytestmark = pytest.mark.cpu
+FLAT = ["bert", "distilbert", "roberta", "modernbert", "gpt2", "llama", "mistral", "gemma3_text", "qwen3"]
+
+
+def model_of(kind, **settings):
+    torch.manual_seed(0)
+    return zoo.HEADS["clm" if kind in zoo.DECODERS else "qa"].from_config(zoo.config(kind, **settings)).eval()
+
+
+@pytest.mark.parametrize("kind", FLAT)
+def test_only_real_tokens_reach_a_layer_and_each_row_is_as_it_is_alone(kind):
+    model, rows = model_of(kind), [{"input_ids": row["input_ids"]} for row in tiny.rows(6, longest=100)]
+    expected = [model(torch.tensor([row["input_ids"]]))[0][0] for row in rows]
+    assert probes.try_flat_passes(model)
+    seen, batch = [], PadCollator(0)(rows)
+    for part in flat.layers_of(model).modules():
+        if hasattr(part, "weight") and part.weight is not None and part.weight.ndim == 2:
+            part.register_forward_pre_hook(lambda _, given: seen.append(given[0][..., 0].numel()))
+    plan = {flat.KEYWORD: flat.plan_for(batch["attention_mask"])}
+    for line, row in zip(model(**batch, **plan)[0], expected, strict=True):
+        torch.testing.assert_close(line[: len(row)], row, atol=1e-5, rtol=0)
+    assert set(seen) == {batch["attention_mask"].sum().item()}
+    assert {len(states) for states in model(**batch, **plan, output_hidden_states=True).hidden_states} == {6}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("kind", ["lfm2", "jamba", "deberta-v2", "falcon", "bert"])
+def test_a_model_that_would_leak_between_rows_is_kept_off_them(kind, dtype):
+    model, ids = model_of(kind).to(dtype), torch.arange(5, 25)[None]
+    if kind == "bert":  # a faint trace of the token before
+        model.bert.encoder.layer[0].output.register_forward_hook(
+            lambda _, __, out: out + out.roll(1, 1) / 100
+        )
+    before = model(ids)[0]
+    assert not probes.try_flat_passes(model)
+    assert torch.equal(model(ids)[0], before)
+
+
+def test_a_gpus_batch_plan_wastes_little_under_compilation():
+    lengths = torch.randint(3, 60, (3200,), generator=torch.Generator().manual_seed(0))
+    masks = [torch.arange(64) < step[:, None] for step in lengths.split(32)]
+    sizes = [len(flat.plan_for(mask, few_sizes=True).real) for mask in masks]
+    assert lengths.sum() / sum(sizes) > 0.9 and len(set(sizes)) <= 8
+    assert len(batches.split_step(lengths[:32].tolist(), 1, 32, batches.GPU)) == 1
+
+
+@pytest.mark.parametrize(
+    "extra", ["--gradient_checkpointing", "--fsdp --gradient_checkpointing", "--use_peft --lora_dropout 0"]
+)
+def test_they_give_the_weights_of_padded_passes(tmp_path, extra):
+    base, data = zoo.save(tmp_path / "base", "llama", "qa"), plain.write_data(tmp_path / "a.jsonl", "qa")
+    padded = edited("qa", tmp_path / "mine.py", "takes_flat_passes = True", "takes_flat_passes = False")
+    for name, program in ("flat", "qa"), ("padded", padded):
+        log = (
+            script(
+                program,
+                f"--model_name_or_path {base} {data} {plain.STEPS} {extra} --output_dir {tmp_path}/{name}",
+                2,
+            )
+            .ok()
+            .log
+        )
+        assert f"Passes: {name}" in log
+    assert weight_gap(tmp_path / "flat", tmp_path / "padded") < 1e-6
+    assert not any(flat.NAME in path.read_text() for path in (tmp_path / "flat").glob("*config.json"))
+
+
+def which_are_flat(folder):
+    class Mine(Trainer):
+        def compute_loss(self, model, inputs, **_):
+            return model(**inputs).loss
+
+    return [tiny.trainer(folder, kind=kind).preparation.is_flat for kind in (Trainer, Mine)]
+
+
+def test_a_loss_of_your_own_keeps_padded_passes(tmp_path):
+    assert alone(which_are_flat, tmp_path) == [True, False]
