@@ -16,7 +16,7 @@ import utils_glue
 import utils_qa
 from utils_common import UserError, cli
 from utils_common.arguments import lower_is_better
-from utils_common.console import show
+from utils_common.console import log, show
 from utils_common.reporting import evidence
 from utils_common.reporting.evidence import Evidence
 
@@ -25,22 +25,26 @@ ROWS_SHOWN = 10
 
 
 def paired_sets(first: Path, second: Path) -> list[tuple[Evidence, Evidence]]:
-    ours, theirs = evidence.read(first), evidence.read(second)
-    pairs = [(ours[split].by_key(), theirs[split].by_key()) for split in ours if split in theirs]
+    """Each set of rows that both folders were scored on."""
+    ours, theirs = ([one.by_key() for one in evidence.read(folder)] for folder in (first, second))
+    if ours[0].task != theirs[0].task:
+        raise UserError(
+            f"{first} is a run of run_{ours[0].task}.py, and {second} of run_{theirs[0].task}.py."
+        )
+    pairs, unpaired = [], []
+    for a in ours:
+        same = [b for b in theirs if a.columns["key"] == b.columns["key"]]
+        if same:
+            pairs.append((a, next((b for b in same if b.split == a.split), same[0])))
+        else:
+            unpaired.append(f"{second} was not scored on the {a.split} rows of {first}.")
     if not pairs:
         raise UserError(
-            f"{first} was scored on {', '.join(ours)} data, and {second} on {', '.join(theirs)} data."
+            f"These folders were scored on different rows. {unpaired[0]} For held-out rows, give both runs "
+            "one --data_seed."
         )
-    for a, b in pairs:
-        if a.task != b.task:
-            raise UserError(f"{first} is a run of run_{a.task}.py, and {second} of run_{b.task}.py.")
-        if a.columns["key"] != b.columns["key"]:
-            shared = len(set(a.columns["key"]) & set(b.columns["key"]))
-            raise UserError(
-                f"These folders were scored on different rows: of their {len(a['key']):,} and "
-                f"{len(b['key']):,} {a.split} rows, {shared:,} are the same. For held-out rows, give both "
-                "runs one --data_seed."
-            )
+    for line in unpaired:
+        log.warning(line)
     return pairs
 
 

@@ -84,6 +84,7 @@ def main() -> None:
         config, tokenizer = models.load_config(model_args), models.load_tokenizer(model_args)
         labels, tables = utils_glue.choose_labels(examples, config, data_args, model_args)
         labels.configure(config)
+        utils_glue.check_tuning(glue_args, labels, args)
         max_length = models.sequence_length(data_args.max_seq_length, config, tokenizer)
         features = utils_glue.make_features(tokenize, tables, cache, tokenizer, max_length, labels)
         utils_glue.add_weights(features, labels, glue_args, data_args)

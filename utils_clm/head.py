@@ -60,7 +60,7 @@ class SummedLoss(torch.autograd.Function):
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, shares: Tensor
     ) -> Tensor:
-        """Each position has a target, and `shares` weighs it."""
+        """`shares` weighs each position, and is 0 where there is no target."""
         grads = [
             torch.zeros_like(tensor, dtype=torch.float32) if needed and tensor is not None else None
             for tensor, needed in zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
@@ -68,7 +68,7 @@ class SummedLoss(torch.autograd.Function):
         total = hidden.new_zeros((), dtype=torch.float32)
         for part in _slices(hidden):
             logits = linear(hidden[part], weight, bias)
-            share, gold = shares[part, None], targets[part, None]
+            share, gold = shares[part, None], targets[part].clamp(min=0)[:, None]
             log_shares = logits.log_softmax(dim=-1, dtype=torch.float32)
             total -= (log_shares.gather(1, gold) * share).sum()
             # The gradient of the loss by the logits is the softmax, less 1 at the target.

@@ -8,6 +8,7 @@ from .margins import measures
 from .predictions import write_predictions
 from .reports import evaluate, predict, report_evaluation
 from .scores import decide, score
+from .thresholds import check_tuning
 from .weights import GlueTrainer, add_weights
 
 __all__ = [
@@ -17,6 +18,7 @@ __all__ = [
     "GlueTrainingArguments",
     "Labels",
     "add_weights",
+    "check_tuning",
     "choose_labels",
     "decide",
     "evaluate",

@@ -14,7 +14,7 @@ from utils_common.console import log
 
 from .labels import Labels
 
-CHARACTERS_A_TOKEN = 12  # enough, in most texts, for twice as many tokens
+CHARACTERS_A_TOKEN = 6  # or fewer, in most texts
 
 
 def make_features(
@@ -61,26 +61,33 @@ def _as_lists(values: Any) -> list:
 def shortened(texts: list[list[str]], tokenizer: PreTrainedTokenizerBase, max_length: int) -> list[list[str]]:
     """One column of texts or two, without the far ends of long ones, which truncation would drop anyway."""
 
-    def beginning(text: str) -> str:
-        size = CHARACTERS_A_TOKEN * max_length
+    def count(text: str) -> int:
+        return len(tokenizer.encode(text, verbose=False))
+
+    def beginning(text: str, tokens: int = 2 * max_length) -> str:
+        """With twice the tokens that are kept, the cut is too far away to change them."""
+        size = CHARACTERS_A_TOKEN * tokens
         while 2 * size < len(text):
-            # With twice the tokens that are kept, the cut is too far away to change them.
-            if len(tokenizer.encode(text[:size], verbose=False)) > 2 * max_length:
+            if count(text[:size]) > tokens:
                 return text[:size]
             size *= 2
         return text
 
+    def row(*whole: str) -> list[str]:
+        cut = [beginning(text) for text in whole]
+        if len(cut) == 1 or tuple(cut) == whole or min(map(count, cut)) <= max_length:
+            return cut
+        # The longer of two long texts keeps an odd token, so it must stay the longer.
+        first, second = map(count, whole)
+        if first == second:
+            return list(whole)
+        longer = int(second > first)
+        cut[longer] = beginning(whole[longer], max(2 * max_length, count(cut[1 - longer])))
+        return cut
+
     if (
         tokenizer.truncation_side != "right"
-        or max(map(len, chain(*texts))) <= 2 * CHARACTERS_A_TOKEN * max_length
+        or max(map(len, chain(*texts))) <= 4 * CHARACTERS_A_TOKEN * max_length
     ):
         return texts
-    # Which of two long texts is the longer decides how a pair is cut, so such a pair stays whole.
-    whole = [
-        len(row) == 2 and min(len(text.encode()) for text in row) > max_length
-        for row in zip(*texts, strict=True)
-    ]
-    return [
-        [text if stays else beginning(text) for text, stays in zip(column, whole, strict=True)]
-        for column in texts
-    ]
+    return [list(column) for column in zip(*map(row, *texts), strict=True)]

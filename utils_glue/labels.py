@@ -2,6 +2,8 @@
 
 import re
 import unicodedata
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -56,6 +58,15 @@ class Labels:
             return self.number(label)
         present = set(map(self.number, label))
         return [float(number in present) for number in range(len(self.names or ()))]
+
+    @contextmanager
+    def deciding_at(self, thresholds: list[float] | None) -> Iterator[None]:
+        """Inside the block, `decide` uses these thresholds, also in a script's `compute_metrics`."""
+        self.thresholds = thresholds
+        try:
+            yield
+        finally:
+            self.thresholds = None
 
     def configure(self, config: PreTrainedConfig) -> None:
         names = self.names or ("score",)
@@ -209,11 +220,15 @@ def _place_of(table: Dataset, label: str) -> str:
 
 def _check(table: Dataset, split: str, labels: Labels, data_args: GlueDataArguments) -> Dataset:
     found = _distinct(table)
-    lacks_some = split.startswith("test") and None in table["label"][:]
-    if lacks_some or (split.startswith("test") and all(as_number(label) == UNLABELLED for label in found)):
+    is_test = split.startswith("test")
+    lacks_some = is_test and None in table["label"][:]
+    has_none = is_test and (not found or all(as_number(label) == UNLABELLED for label in found))
+    if lacks_some or has_none:
         if lacks_some and any(found):
             log.warning(f"Some {split} rows have no label, so there will be predictions but no scores.")
         return table.remove_columns("label")
+    if labels.are_tags and (bare := table["label"][:].count([])):
+        log.info(f"{split}: {bare:,} of {len(table):,} rows have no tag, and count as having none")
     if labels.names is None:
         _refuse_ambiguous_commas(table, found)
     unknown = {label for label in found if labels.number(label) is None}

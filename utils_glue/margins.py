@@ -8,6 +8,9 @@ from scipy import sparse
 from utils_common.reporting.evidence import Evidence
 from utils_common.reporting.intervals import Measure, Resampled, Share
 
+BOUNDS = dict.fromkeys(("pearson", "spearmanr", "matthews_correlation", "combined_score"), (-1.0, 1.0))
+BOUNDS["mse"] = (0.0, np.inf)
+
 Score = Callable[[np.ndarray], float]
 
 
@@ -17,7 +20,9 @@ def measures(rows: Evidence) -> dict[str, Measure]:
     scores = _correlations(np.array(true), np.array(said)) if rows.facts["classes"] is None else _f1s(rows)
     if combined := rows.facts.get("combined"):
         scores["combined_score"] = lambda times: sum(scores[name](times) for name in combined) / len(combined)
-    found: dict[str, Measure] = {name: Resampled(score, len(true)) for name, score in scores.items()}
+    found: dict[str, Measure] = {
+        name: Resampled(score, len(true), BOUNDS.get(name, (0.0, 1.0))) for name, score in scores.items()
+    }
     if "accuracy" in found:
         found["accuracy"] = Share(np.array([ours == theirs for ours, theirs in zip(true, said, strict=True)]))
     return found

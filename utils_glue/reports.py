@@ -53,11 +53,10 @@ def predict(
     metrics = {}
     for split in splits.in_phase(features, "predict"):
         for_scores, for_predictions = thresholds.for_test_rows(trainer, labels, data_args.rows_used[split])
-        labels.thresholds = for_scores
-        output = _scored(trainer, split, features, labels, data_args)
-        labels.thresholds = for_predictions
-        write_predictions(trainer, split, output, labels, data_args)
-        labels.thresholds = None
+        with labels.deciding_at(for_scores):
+            output = _scored(trainer, split, features, labels, data_args)
+        with labels.deciding_at(for_predictions):
+            write_predictions(trainer, split, output, labels, data_args)
         metrics |= output.metrics
     trainer.save_metrics("predict", metrics)
 
@@ -95,7 +94,8 @@ def _evidence(split: str, output: PredictionOutput, labels: Labels, data_args: G
             return [np.flatnonzero(row).tolist() for row in values]
         return values[:, None].tolist() if labels.names else values.tolist()
 
-    written = (sorted(label) if isinstance(label, list) else label for label in table["label"][:])
+    # Models may name a class differently, and files may write the same tags differently.
+    written = map(sorted, in_words(output.label_ids, labels)) if labels.are_tags else table["label"][:]
     columns = {
         "key": [splits.row_key(*pair) for pair in zip(table[KEY][:], written, strict=True)],
         "id": table["id"][:],

@@ -2,11 +2,13 @@
 
 import re
 from collections import Counter
+from itertools import product
 
 from utils_common.data.cells import Row, as_name, as_number, is_blank, parsed
 
 USUAL_THRESHOLD = 0.5
 SEPARATORS = ",;|"
+WORD_SEPARATORS = "/+& "  # common inside one name, so each part must also be a label on its own
 WITHOUT_COMMAS = re.compile(r"""\s*\[\s*('[^']*'|\d+)(\s+('[^']*'|\d+))+\s*\]\s*""")
 MARKS = {"true": 1, "yes": 1, "false": 0, "no": 0}
 
@@ -48,4 +50,10 @@ def joined(labels: list[str]) -> tuple[str, str] | None:
         for label, found in parts.items():
             if len(found) > 1 and all(times[part] > 1 for part in found):
                 return label, separator
+    whole = {label.casefold() for label in labels}
+    for separator, label in product(WORD_SEPARATORS, labels):
+        if separator in label and whole.issuperset(
+            part.strip() for part in label.casefold().split(separator)
+        ):
+            return label, separator
     return None

@@ -6,12 +6,12 @@ import numpy as np
 from datasets import Dataset
 from transformers.trainer_utils import PredictionOutput
 
-from utils_common import Trainer
+from utils_common import Trainer, TrainingArguments, UserError
 from utils_common.console import first_few, log
-from utils_common.storage import files, weights
+from utils_common.storage import files, owned, weights
 
 from .examples import KEY
-from .flags import GlueDataArguments
+from .flags import GlueDataArguments, GlueTrainingArguments
 from .labels import THRESHOLDS, Labels
 from .predictions import probabilities_of
 from .tags import USUAL_THRESHOLD
@@ -27,6 +27,17 @@ def best_thresholds(probabilities: np.ndarray, true: np.ndarray) -> list[float]:
     said = (probabilities >= threshold for threshold in CHOICES)
     f1 = [2 * (tags & true).sum(0) / np.maximum(tags.sum(0) + true.sum(0), 1) for tags in said]
     return [CHOICES[number] for number in np.argmax(f1, axis=0)]
+
+
+def check_tuning(flags: GlueTrainingArguments, labels: Labels, args: TrainingArguments) -> None:
+    """Before any training."""
+    if flags.tune_thresholds and not (labels.are_tags and args.do_eval):
+        raise UserError("--tune_thresholds needs several labels a row, and --do_eval.")
+    if flags.tune_thresholds and not args.do_train and owned.model_files(args.output_path):
+        raise UserError(
+            f"--tune_thresholds saves the model with its thresholds, and {args.output_path} holds one "
+            "already. Choose another --output_dir."
+        )
 
 
 def tune(

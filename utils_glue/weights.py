@@ -30,10 +30,6 @@ class GlueTrainer(Trainer):
 def add_weights(
     features: dict[str, Dataset], labels: Labels, flags: GlueTrainingArguments, data_args: GlueDataArguments
 ) -> None:
-    if flags.tune_thresholds and not (
-        labels.are_tags and any(split.startswith("validation") for split in features)
-    ):
-        raise UserError("--tune_thresholds needs several labels a row, and validation data with --do_eval.")
     if "train" not in features or not (flags.class_weights or flags.weight_column_name):
         return
     table, train = data_args.rows_used["train"], features["train"]

@@ -1,4 +1,4 @@
-"""Flat passes change no result, keep padding out of the matrix products, and are refused where rows would mix."""
+"""Flat passes change no result, keep padding out of the layers, and are refused where rows would mix."""
 
 import pytest
 import torch
@@ -13,9 +13,13 @@ pytestmark = pytest.mark.cpu
 FLAT = ["bert", "distilbert", "roberta", "modernbert", "gpt2", "llama", "mistral", "gemma3_text", "qwen3"]
 
 
-def model_of(kind, **settings):
+def model_of(kind):
     torch.manual_seed(0)
-    return zoo.HEADS["clm" if kind in zoo.DECODERS else "qa"].from_config(zoo.config(kind, **settings)).eval()
+    return (
+        zoo.HEADS["clm" if kind in zoo.DECODERS else "qa"]
+        .from_config(zoo.config(kind, vocab_size=400))
+        .eval()
+    )
 
 
 @pytest.mark.parametrize("kind", FLAT)

@@ -188,11 +188,12 @@ def test_the_sliced_loss_has_the_plain_gradient(monkeypatch):
 
 def test_sliced_scores_equal_those_of_full_logits(monkeypatch):
     monkeypatch.setattr(sliced, "CPU_POSITIONS", 4)
+    monkeypatch.setattr(sliced, "CPU_VOCABULARY", 10)
     torch.manual_seed(0)
     head, hidden = torch.nn.Linear(5, 37).requires_grad_(False), 30 * torch.randn(2, 3, 5)
     targets = torch.tensor([[0, 9, 10], [36, -100, 21]])
     losses = torch.nn.functional.cross_entropy(head(hidden).transpose(1, 2), targets, reduction="none")
-    expected = torch.stack([losses, head(hidden).argmax(-1)], dim=-1)
+    expected = torch.stack([losses, head(hidden).argmax(-1) * (targets != -100)], dim=-1)
     torch.testing.assert_close(sliced.scores_in_slices(hidden, head.weight, head.bias, targets), expected)
 
 

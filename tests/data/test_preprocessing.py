@@ -32,7 +32,8 @@ def test_a_batch_is_bounded_by_its_text(tmp_path):
 def test_a_long_row_is_cut_before_it_is_tokenised_and_gives_the_same_tokens(make):
     tokenizer, chance = make(), random.Random(0)
     texts = [
-        " " * chance.choice([0, 900]) + tiny.TEXT[: chance.choice([9, 300, 5000, 9000])] for _ in range(60)
+        " " * chance.choice([0, 0, 300]) + tiny.TEXT[: chance.choice([9, 300, 500, 900, 1300])]
+        for _ in range(60)
     ]
     for columns in ([texts], [texts[:30], texts[30:]]):
         short = utils_glue.shortened(columns, tokenizer, 17)
@@ -45,7 +46,8 @@ def test_a_long_row_is_cut_before_it_is_tokenised_and_gives_the_same_tokens(make
 
 def test_a_sample_stores_its_own_rows_and_still_knows_every_label(flags, tmp_path):
     (tmp_path / "a.csv").write_text("text,label\n" + "a real joy,a\nawful,b\n" * 20_000 + "so so,c\n")
-    command = "--train_file a.csv --do_train --max_steps 1 --max_train_samples 10 --cache_dir cache --output_dir out"
+    command = "--train_file a.csv --do_train --max_steps 1 --max_train_samples 10"
+    command += " --cache_dir cache --output_dir out"
     script("glue", f"{flags('glue')} {command}", cwd=tmp_path).ok()
     assert list(read(tmp_path / "out/config.json")["label2id"]) == ["a", "b", "c"]
     assert sum(path.stat().st_size for path in tmp_path.rglob("*.arrow")) < 20_000

@@ -78,6 +78,7 @@ def test_a_multi_label_model_gets_no_softmax_on_unlabelled_rows(run, base, tmp_p
     [
         (None, "--label_separator"),
         (["a", "b", "a|b"], "--label_separator '|'"),
+        (["a", "b", "a b"], "--label_separator ' '"),
         (["['a' 'b']", "['a']"], "no commas"),
         (["[0, 1, 0]", "[1, 1, 0]"], "a 0 or 1 for each"),
     ],
@@ -153,5 +154,6 @@ def test_thresholds_are_saved_and_used_but_never_score_their_own_rows(run, base,
         for out in ("out", "own")
     )
     assert first == second
+    run(f"--do_eval --validation_file {TAGS} --tune_thresholds").refused("holds one already")
     run(f"--train_file {TAGS} {plain.STEPS}", model="out", out="further").ok()
     assert "label_thresholds" not in read(tmp_path / "further/config.json")

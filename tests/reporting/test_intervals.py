@@ -87,6 +87,15 @@ def classifiers(random, rows):
     return [classified(true, said) for said in guesses]
 
 
+def many_small_classes(random, rows):
+    true, ease = random.integers(77, size=rows), random.random(rows)
+    guesses = (
+        np.where(ease + random.normal(0, 0.2, rows) > bar, true, random.integers(77, size=rows))
+        for bar in (0.2, 0.1)
+    )
+    return [classified(true, said, classes=77) for said in guesses]
+
+
 def regressors(random, rows):
     true, shared = random.normal(size=(2, rows))
     return [scored(true, true + shared / 2 + random.normal(0, noise, rows)) for noise in (0.8, 0.5)]
@@ -113,6 +122,7 @@ def language_models(random, rows):
     [
         (classifiers, "accuracy"),
         (readers, "exact"),
+        pytest.param(many_small_classes, "macro_f1", marks=pytest.mark.slow),
         (language_models, "perplexity"),
         *(
             pytest.param(classifiers, name, marks=pytest.mark.slow)

@@ -41,34 +41,34 @@ def plan_for(mask: Tensor, few_sizes: bool = False) -> Plan | None:
     return Plan(real, (is_real.cumsum(0) - 1).clamp(min=0).view_as(mask))
 
 
-def _plan_in(keywords: dict) -> Plan | None:
+def _keep_rows_if_asked(backbone: nn.Module, arguments: tuple, keywords: dict) -> tuple[tuple, dict]:
     """Whoever asks for each layer's output expects rows."""
     wants_layers = keywords.get("output_hidden_states") or keywords.get("output_attentions")
-    return None if wants_layers else keywords.get(KEYWORD)
+    return arguments, keywords | {KEYWORD: None} if wants_layers else keywords
 
 
 def _attention(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *others: Any, **keywords: Any
 ) -> tuple:
-    if (plan := _plan_in(keywords)) is None:
+    if (plan := keywords.get(KEYWORD)) is None:
         return sdpa_attention_forward(module, query, key, value, *others, **keywords)
     in_rows = (plan.padded(heads.transpose(1, 2)).transpose(1, 2) for heads in (query, key, value))
     return plan.flat(sdpa_attention_forward(module, *in_rows, *others, **keywords)[0]), None
 
 
 def _flatten_positions(layer: nn.Module, arguments: tuple, keywords: dict) -> tuple[tuple, dict]:
-    if (plan := _plan_in(keywords)) and (rotations := keywords.get("position_embeddings")):
+    if (plan := keywords.get(KEYWORD)) and (rotations := keywords.get("position_embeddings")):
         keywords = keywords | {"position_embeddings": tuple(plan.flat(part) for part in rotations)}
     return arguments, keywords
 
 
 def _flatten(layer: nn.Module, arguments: tuple, keywords: dict) -> tuple[tuple, dict]:
-    plan = _plan_in(keywords)
+    plan = keywords.get(KEYWORD)
     return (plan.flat(arguments[0]), *arguments[1:]) if plan else arguments, keywords
 
 
 def _unflatten(layer: nn.Module, arguments: tuple, keywords: dict, output: Tensor) -> Tensor:
-    return plan.padded(output) if (plan := _plan_in(keywords)) else output
+    return plan.padded(output) if (plan := keywords.get(KEYWORD)) else output
 
 
 def layers_of(model: PreTrainedModel) -> nn.ModuleList | None:
@@ -85,6 +85,7 @@ def install(model: PreTrainedModel, layers: nn.ModuleList) -> Callable[[], None]
     AttentionMaskInterface.register(NAME, AttentionMaskInterface()["sdpa"])
     model.set_attn_implementation(NAME)
     hooks = [
+        model.base_model.register_forward_pre_hook(_keep_rows_if_asked, with_kwargs=True),
         *(layer.register_forward_pre_hook(_flatten_positions, with_kwargs=True) for layer in layers),
         layers[0].register_forward_pre_hook(_flatten, with_kwargs=True),
         layers[-1].register_forward_hook(_unflatten, with_kwargs=True),

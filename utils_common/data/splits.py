@@ -69,9 +69,8 @@ def hold_out(
         seen += len(rows)
         taken = Counter(strata[number] for number in rows)
         is_due = len(held) + len(rows) / 2 <= seen * percentage / 100
-        if is_due and all(
-            left[stratum] > count for stratum, count in taken.items()
-        ):  # each keeps a training row
+        leaves_each_a_row = all(left[stratum] > count for stratum, count in taken.items())
+        if is_due and leaves_each_a_row:
             held += rows
             left -= taken
     if not held:

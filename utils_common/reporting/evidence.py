@@ -45,12 +45,10 @@ def to_json(sets: list[Evidence]) -> str:
     return json.dumps({"format": FORMAT, "sets": [vars(one) for one in sets]}, ensure_ascii=False) + "\n"
 
 
-def read(folder: Path) -> dict[str, Evidence]:
+def read(folder: Path) -> list[Evidence]:
     paths = [path for phase in ("eval", "predict") if (path := folder / f"{phase}_evidence.json").is_file()]
     if not paths:
         raise UserError(
-            f"{folder} has no eval_evidence.json. Evaluate its model with --do_eval, into that folder."
+            f"{folder} has no *_evidence.json. Score its model there, with --do_eval or labelled test data."
         )
-    return {
-        one["split"]: Evidence(**one) for path in paths for one in files.read_json(path, ["sets"])["sets"]
-    }
+    return [Evidence(**one) for path in paths for one in files.read_json(path, ["sets"])["sets"]]

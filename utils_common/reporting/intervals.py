@@ -1,5 +1,6 @@
 """95% intervals for a score, and for the difference of two scores on the same rows."""
 
+import math
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -91,9 +92,8 @@ class Ratio:
         found = self._around(self._ratio, self._errors())
         if found.low is None or found.high is None:
             return found
-        if (
-            self._ratio in (0, self.most) and self.most < np.inf
-        ):  # with no spread, only the clusters' number tells
+        # With no spread at all, only the number of clusters tells anything.
+        if self._ratio in (0, self.most) and self.most < np.inf:
             low, high, *_ = Share(np.full(found.units, bool(self._ratio))).interval()
             return Interval(
                 self.most * (low or 0), self.most * (high or 0), f"Wilson, by {self.by}", found.units
@@ -119,6 +119,7 @@ class Resampled:
 
     of: Callable[[np.ndarray], float]
     rows: int
+    bounds: tuple[float, float] = (0.0, 1.0)
 
     @property
     def value(self) -> float:
@@ -126,19 +127,21 @@ class Resampled:
 
     def interval(self) -> Interval:
         found = self._bootstrap(self.of)
-        if found.low is not None and found.low == found.high:
+        if found.low is None or found.high is None:
+            return found
+        if math.isclose(found.low, found.high, abs_tol=1e-12):
             return Interval(None, None, found.method, found.units, "every resample gives the same score")
-        return found
+        return found._replace(low=max(found.low, self.bounds[0]), high=min(found.high, self.bounds[1]))
 
     def interval_of_gain(self, other: "Resampled") -> Interval:
         return self._bootstrap(lambda times: other.of(times) - self.of(times))
 
     def _bootstrap(self, score: Callable[[np.ndarray], float]) -> Interval:
-        method = f"percentile bootstrap, {RESAMPLES} resamples"
+        method = f"percentile bootstrap of {RESAMPLES} resamples, less its bias"
         if self.rows < FEWEST_TO_RESAMPLE:
             return _too_few(method, self.rows, FEWEST_TO_RESAMPLE)
         with warnings.catch_warnings(action="ignore"):  # about resamples in which a score is not defined
-            low, high = stats.bootstrap(
+            result = stats.bootstrap(
                 (np.arange(self.rows),),
                 lambda drawn: score(np.bincount(drawn, minlength=self.rows).astype(float)),
                 n_resamples=RESAMPLES,
@@ -147,10 +150,13 @@ class Resampled:
                 confidence_level=LEVEL,
                 method="percentile",
                 rng=0,
-            ).confidence_interval
-        if not np.isfinite([low, high]).all():
+            )
+        if not np.isfinite(result.confidence_interval).all():
             return Interval(None, None, method, self.rows, "the score is not defined in some resamples")
-        return Interval(float(low), float(high), method, self.rows)
+        # A macro-F1 over small classes is too low, and its resamples are too low by as much again.
+        value = score(np.ones(self.rows))
+        low, high = np.array(result.confidence_interval) - 2 * (result.bootstrap_distribution.mean() - value)
+        return Interval(float(min(low, value)), float(max(high, value)), method, self.rows)
 
 
 Measure = Share | Ratio | Resampled
