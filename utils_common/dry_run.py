@@ -17,10 +17,10 @@ def _marked_text(tokenizer: PreTrainedTokenizerBase, row: dict) -> str:
     """Where only some tokens are targets, they stand in ⟦brackets⟧."""
     labels = row.get("labels")
     if not isinstance(labels, list) or IGNORE not in labels:
-        return tokenizer.decode(row["input_ids"])
+        return str(tokenizer.decode(row["input_ids"]))
     runs = groupby(zip(row["input_ids"], labels, strict=True), lambda pair: pair[1] != IGNORE)
     texts = ((is_target, tokenizer.decode([token for token, _ in run])) for is_target, run in runs)
-    return "".join(f"⟦{text}⟧" if is_target else text for is_target, text in texts)
+    return "".join(f"⟦{text}⟧" if is_target else str(text) for is_target, text in texts)
 
 
 def dry_run(trainer: Trainer, features: dict[str, rows.Rows]) -> None:
@@ -40,9 +40,8 @@ def dry_run(trainer: Trainer, features: dict[str, rows.Rows]) -> None:
     report: dict[str, object] = {}
     if args.do_train:
         report["loss of one step"] = trainer.train().training_loss
-    unscored = (
-        ("train", "test") if trainer.predicts_next_token else ("train",)
-    )  # its test rows are only prompts
+    # A language model's test rows are only prompts.
+    unscored = ("train", "test") if trainer.predicts_next_token else ("train",)
     if scored := next((split for split in features if split not in unscored), None):
         batch = rows.head(features[scored], args.per_device_eval_batch_size)
         report[f"loss of one {scored} batch"] = (trainer.predict(batch).metrics or {}).get(

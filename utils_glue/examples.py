@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
+from typing import Final
 
 import datasets
 
@@ -32,7 +33,7 @@ FEATURES = datasets.Features(
     dict.fromkeys(("id", "text", "text_pair", "label", PLACE, KEY, user_columns.PACKED), TEXT)
     | {NUMBER: COUNT, LINE: COUNT}
 )
-MULTI_LABEL = "multi_label_classification"
+MULTI_LABEL: Final = "multi_label_classification"
 ROWS_THAT_DECIDE = 100  # whether a row's label is a list
 
 

@@ -50,7 +50,7 @@ def predict(
     trainer: Trainer, features: dict[str, Dataset], labels: Labels, data_args: GlueDataArguments
 ) -> None:
     """Write the predictions for the test data, and its scores if it has labels."""
-    metrics = {}
+    metrics: dict[str, float] = {}
     for split in splits.in_phase(features, "predict"):
         for_scores, for_predictions = thresholds.for_test_rows(trainer, labels, data_args.rows_used[split])
         with labels.deciding_at(for_scores):
@@ -104,7 +104,11 @@ def _evidence(split: str, output: PredictionOutput, labels: Labels, data_args: G
         "true": listed(output.label_ids),
         "said": listed(predicted),
     }
-    facts = {"score": "error", "classes": labels.names and len(labels.names), "are_tags": labels.are_tags}
+    facts: dict = {
+        "score": "error",
+        "classes": labels.names and len(labels.names),
+        "are_tags": labels.are_tags,
+    }
     if task and len(task.metrics) > 1:
         facts |= {"combined": task.metrics, "positive": labels.number("1") if labels.names else None}
     return Evidence("glue", split, columns, facts)

@@ -27,7 +27,7 @@ def answer(
     trainer: QaTrainer, phase: str, questions: dict[str, Dataset], windows: dict[str, Dataset]
 ) -> None:
     """Answer the questions of `eval` or `predict`, and write the answers, their scores and the intervals."""
-    metrics = {}
+    metrics: dict[str, float] = {}
     for split in splits.in_phase(questions, phase):
         prefix, _ = splits.affixes(split)
         if windows[split] is not trainer.eval_dataset:

@@ -105,6 +105,7 @@ def test_tools_read_alike_from_openai_sharegpt_and_arrow(run, tmp_path):
         ({"role": "critic", "content": "a"}, "the role 'critic'"),
         ({"role": "assistant", "content": [{"type": "image_url"}]}, "image_url"),
         ({"role": "user", "content": "a"}, "no answer"),
+        ({"role": "user", "content": None}, "message is empty"),
         ({"role": "assistant", "text": "a"}, "needs a `content`"),
         ({"role": "assistant", "content": "a", "weight": 0}, "no answer"),
         ({"role": "assistant", "content": "a", "thinking": "b"}, "drops the reasoning"),

@@ -56,6 +56,10 @@ def test_a_line_as_wide_as_the_table_is_its_header(run):
     job.refused("customer_message, department", "--text_column_names")
 
 
+def test_stray_quotes_that_fit_one_reading_stay_text():
+    assert len(cells(INPUTS / "glue/stray_quotes.tsv")) == 3
+
+
 def test_quotes_that_may_or_may_not_join_lines_are_asked_about():
     path = INPUTS / "glue/tab_and_break.tsv"
     with pytest.raises(UserError, match="line 2.*--quotechar"):

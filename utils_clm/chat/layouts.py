@@ -86,9 +86,8 @@ def _usual_layout(row: Row, text_column: str | None, is_test: bool) -> ChatLayou
         raise UserError(
             f"{_columns_of(row)}. {choice} For {text_column!r} as plain text, give --text_column_name."
         )
-    broken = next(
-        (name for name in TURN_COLUMNS if name in cells and name != text_column), None
-    )  # in this row
+    # A bad first row must not hide the layout.
+    broken = next((name for name in TURN_COLUMNS if name in cells and name != text_column), None)
     if turns or broken:
         return ChatLayout(None, turns or broken)
     for prompt, completion in PAIRS.items():
@@ -153,6 +152,8 @@ class Conversations:
             messages = said if is_whole else [*asked, *said]
         if not is_blank(row.cells.get("system")) and messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": row.text("system")})
+        if not self.is_test and any(one["role"] == "user" and not one["content"].strip() for one in messages):
+            raise row.bad("a user's message is empty")
         answers = [messages[place] for place in answer_places(messages)]
         if not self.is_test and not (
             answers and all(one["content"].strip() or "tool_calls" in one for one in answers)

@@ -125,14 +125,16 @@ class _Encoder:
             whole = self.chat.encode(cells["messages"], cells["tools"])
         except BadRow as error:
             raise BadRow(f"{row.place}: {error}") from None
-        kept = [{name: values[: self.size] for name, values in sequence.items()} for sequence in whole]
+        kept: list[dict] = [
+            {name: values[: self.size] for name, values in sequence.items()} for sequence in whole
+        ]
         kept = [sequence for sequence in kept if _targets(sequence)]
         if not kept:
             raise row.bad(f"no answer is left within its first {self.size} tokens (--block_size)")
         if missing := sum(len(_targets(one)) for one in whole) - sum(len(_targets(one)) for one in kept):
             lost.update(rows=1, targets=missing)
         for sequence in kept:
-            text = self.chat.tokenizer.decode(_targets(sequence), skip_special_tokens=True)
+            text = self.chat.as_text(_targets(sequence))
             sequence |= {"bytes": len(text.encode()), "rows": int(sequence is kept[0]), UNIT: row.number}
             sequence |= {QUESTION: json.dumps(question) if sequence is kept[0] else ""} if question else {}
         return kept
@@ -146,7 +148,7 @@ class _Encoder:
             reference = answer["content"] if answer["content"].strip() else None
             if "tool_calls" in answer and self.chat.template:  # as a generation would be decoded
                 written = self.chat.tokenizer.encode(self.chat.template.turn([*messages, answer], tools)[1])
-                reference = self.chat.tokenizer.decode(written, skip_special_tokens=True)
+                reference = self.chat.as_text(written)
         ids = self.chat.prompt_ids(messages, tools)
         if self.positions and len(ids) >= self.positions:
             raise BadRow(

@@ -45,9 +45,8 @@ class Chat:
             shared = len(os.path.commonprefix([known, prompt]))
             if self.train_on_inputs:
                 labels[shared:] = ids[shared:]
-            if sequences and shared == len(
-                known
-            ):  # this turn only extends the last sequence, so it takes its place
+            # A turn that only extends the last sequence takes its place.
+            if sequences and shared == len(known):
                 labels[:shared] = sequences.pop()["labels"]
             sequences.append({"input_ids": ids, "labels": labels})
         return sequences
@@ -95,13 +94,12 @@ class Chat:
     def _ids(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
+    def as_text(self, ids: list[int]) -> str:
+        return str(self.tokenizer.decode(ids, skip_special_tokens=True))
+
     def answer_in(self, text: str) -> str:
         """What is scored of a text: neither its thinking, nor what the template puts first."""
-        lead = (
-            self.tokenizer.decode(self._ids(self.template.lead), skip_special_tokens=True)
-            if self.template
-            else ""
-        )
+        lead = self.as_text(self._ids(self.template.lead)) if self.template else ""
         return text.rpartition("</think>")[2].lstrip("\n") if "</think>" in text else text.removeprefix(lead)
 
     @property

@@ -29,9 +29,7 @@ class Template:
     """The tokenizer's own. A fault that lies in one conversation is a `BadRow`, with no place yet."""
 
     tokenizer: Tokenizer
-    opening: str = field(
-        init=False
-    )  # what an answer must start with, if the generation prompt opens a thought
+    opening: str = field(init=False)  # of each answer, if the generation prompt opens a thought
     lead: str = field(init=False)  # between the generation prompt and an answer's text
     end: str = field(init=False)  # the token that ends a turn
     trailer: str | None = field(init=False)  # what follows that; None if the template has no such token

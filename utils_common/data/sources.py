@@ -253,7 +253,7 @@ def find_sources(
     may_lack: Collection[str] = (),
 ) -> dict[str, Source]:
     """The source of each split that this run needs, and of no other."""
-    sources = {}
+    sources: dict[str, Source] = {}
     for split in wanted_splits(args):
         if split == "validation" and len(data_args.validation_files) > 1:
             named = splits.name_each(data_args.validation_files)

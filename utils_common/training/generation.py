@@ -27,7 +27,7 @@ class Generator:
     @torch.no_grad()
     def run(self, prompts: list[list[int]], most: int, end: str | None = None) -> list[tuple[str, bool]]:
         """Each prompt's text, and whether a limit cut it off. `end` stops it, if that is several tokens."""
-        trainer, mine = self.trainer, {}
+        trainer, mine = self.trainer, dict[int, tuple[str, bool]]()
         progress = console.Progress(self.args, "Generating", "prompts", len(prompts))
         # A compiler would make a graph for each length of the cache.
         with ranks.watched(), torch.compiler.set_stance("force_eager"):

@@ -4,8 +4,8 @@ import functools
 import inspect
 import math
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -21,12 +21,11 @@ from ..arguments import TrainingArguments
 from ..batching.loaders import EvalLoader, TrainLoader
 from ..collate import IGNORE, Inputs
 from ..data.rows import Rows
-from ..distributed import ranks, signals
 from ..errors import UserError
 from ..reporting import outputs
 from ..reporting.reporter import Reporter, logged_at_this_step, without_predict_listeners
-from ..storage import identity, run_folder, weights
-from . import agreement, feeding, losses
+from ..storage import weights
+from . import feeding, job, losses
 from .checkpointer import Checkpointer
 from .evaluation import Evaluation
 from .loop import Loop
@@ -111,7 +110,7 @@ class Trainer(transformers.Trainer):
         self.output = outputs.OutputFolder(args, getattr(inner, "name_or_path", ""))
         self.publisher = Publisher(self)
         self.run_state: RunState | None = None  # until `train` is called
-        self._in_job = False
+        self.is_in_job = False
         self.preparation.adopt_model()
         console.log.info(f"Passes: {self.preparation.describe_passes()}")
 
@@ -152,17 +151,9 @@ class Trainer(transformers.Trainer):
         kept = {name: value for name, value in inputs.items() if name not in dropped}
         return kept | self.preparation.flat_keywords(inputs)
 
-    def compute_loss(
-        self,
-        model: torch.nn.Module,
-        inputs: Inputs,
-        return_outputs: bool = False,
-        num_items_in_batch: Any = None,
-    ) -> Any:
+    def compute_loss(self, model: torch.nn.Module, inputs: Inputs, *others: Any, **keywords: Any) -> Any:
         plan = self.preparation.flat_keywords(inputs)
-        return super().compute_loss(
-            model, {**inputs, **plan} if plan else inputs, return_outputs, num_items_in_batch
-        )
+        return super().compute_loss(model, {**inputs, **plan} if plan else inputs, *others, **keywords)
 
     def count_targets(self, inputs: Inputs) -> float | torch.Tensor:
         """What a batch's loss is divided by: the number of its labelled tokens, or else of its rows."""
@@ -197,60 +188,18 @@ class Trainer(transformers.Trainer):
         """Train, or resume this run if the output folder holds it unfinished."""
         if trial is not None:
             raise UserError("hyperparameter_search is not supported: launch each trial as a run of its own.")
-        args = self.args
-        with ranks.watched(), self.publisher.uploader.abandoned_on_failure():
-            self.publisher.has_published = False
-            private.memory_tracker(self).start()
-            if self.model_init is not None:
-                self.preparation.renew_model()
-            self.output.take()
-            this_run = agreement.on_run(self)
-            resume = args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
-            start = run_folder.decide(args, this_run, resume)
-            run_folder.refuse_to_replace(args, start, self.output.model_sources)
-            loader = self.get_train_dataloader()
-            if not isinstance(loader, TrainLoader):
-                raise UserError(
-                    "get_train_dataloader cannot be replaced: change the data set or the collator."
-                )
-
-            with (
-                signals.postponed(ranks.rank(), args.sigterm_timeout) as stop,
-                self.preparation.for_training(loader.run_length().steps),
-            ):
-                run = self._begin(this_run, start, loader)
-                metrics = Loop(self, loader, run, stop, ignore_keys_for_eval).train()
-                private.memory_tracker(self).stop_and_update_metrics(metrics)
-                self.log(metrics)
-                if args.load_best_model_at_end:
-                    self.checkpointer.load_best()
-                self.notify("on_train_end")
-        if not self._in_job:
-            run_folder.mark_finished(args, self.checkpointer.best_step)
+        private.memory_tracker(self).start()
+        resume = (
+            self.args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
+        )
+        with job.training(self, resume) as (loader, run, stop):
+            metrics = Loop(self, loader, run, stop, ignore_keys_for_eval).train()
+            private.memory_tracker(self).stop_and_update_metrics(metrics)
+            self.log(metrics)
+            if self.args.load_best_model_at_end:
+                self.checkpointer.load_best()
+            self.notify("on_train_end")
         return TrainOutput(self.state.global_step, metrics["train_loss"], metrics)
-
-    def _begin(self, this_run: identity.Identity, start: run_folder.Start, loader: TrainLoader) -> RunState:
-        """Restore the run or start it, make the last checks, and only then touch the output folder."""
-        args, length = self.args, loader.run_length()
-        if start.checkpoint is None:
-            run = self.checkpointer.start_anew(this_run)
-        else:
-            run = self.checkpointer.restore(start.checkpoint, this_run)
-        if self.state.global_step > length.steps:
-            raise UserError(
-                f"{start.checkpoint} is already past the end of this run, at step {length.steps}."
-            )
-        self.state.train_batch_size = args.train_batch_size
-        self.state.compute_steps(args, length.steps)  # today's flags, not the checkpoint's
-        self.state.init_training_references(self, length.steps, length.epochs, None)
-        self.callback_handler.train_dataloader = loader
-        self.evaluation.check_best_metric()
-
-        run_folder.begin(args, this_run, start, self.state.global_step, self.output.begin_training())
-        self.reporter.start_training(self.state.global_step, run.saved_at)
-        outputs.log_training_plan(args, length.steps, self.model, start.checkpoint)
-        self.run_state = run
-        return run
 
     def get_train_dataloader(self) -> TrainLoader:
         if self.train_dataset is None:
@@ -311,30 +260,12 @@ class Trainer(transformers.Trainer):
         super().log(logs)
         self.reporter.report(logs, self.state.global_step, taken)
 
-    @contextmanager
-    def job(self, task: str | None = None) -> Iterator[None]:
+    def job(self, task: str | None = None) -> AbstractContextManager[None]:
         """The run counts as finished only when this block ends, so a restart also redoes its end.
 
         With --push_to_hub, or given the Hub's name for the task, it then publishes a model that was trained.
         """
-        self._in_job = True
-        try:
-            with ranks.watched(), self.publisher.uploader.abandoned_on_failure():
-                self.output.take()
-                yield
-                if self.args.merge_adapter and self.run_state is None:
-                    self.checkpointer.save_merged()
-                is_due = self.run_state is not None and not any(ranks.gather(self.publisher.has_published))
-                if is_due and (task is not None or self.args.push_to_hub):
-                    self.publish(tasks=task)
-                with ranks.patiently():
-                    self.publisher.uploader.wait()
-            if self.run_state is not None:
-                run_folder.mark_finished(self.args, self.checkpointer.best_step)
-        finally:
-            self._in_job = False
-            self.output.release()
-        self.output.log_closing_table(self.board)
+        return job.running(self, task)
 
     def train_and_save(self, samples: int | None = None) -> None:
         """Train, and save the model, the log and the training metrics. `samples` counts the user's rows."""
@@ -347,7 +278,7 @@ class Trainer(transformers.Trainer):
         folder = Path(output_dir or self.args.output_path)
         with self.output.saving_model(folder, is_final=self.run_state is not None and not self.is_in_train):
             self.checkpointer.save_model(folder)
-        is_pushed_later = _internal_call or self._in_job
+        is_pushed_later = _internal_call or self.is_in_job
         if self.args.push_to_hub and not is_pushed_later and folder == self.args.output_path:
             self.publisher.push("Model save")
 
@@ -376,14 +307,14 @@ class Trainer(transformers.Trainer):
             self.init_hf_repo(token, private)
         self.save_model(_internal_call=True)
         upload = self.publisher.push(commit_message, token, revision, **card)
-        return self.publisher.uploader.wait() if blocking and not self._in_job else upload
+        return self.publisher.uploader.wait() if blocking and not self.is_in_job else upload
 
     def publish(self, **card: Any) -> None:
         """Write the model card and, with --push_to_hub, upload the model that was saved."""
         self.publisher.has_published = True
         if not self.args.push_to_hub:
             self.create_model_card(**card)
-        elif self._in_job and self.checkpointer.model_files is not None:
+        elif self.is_in_job and self.checkpointer.model_files is not None:
             self.publisher.push("End of training", **card)
         else:
             self.push_to_hub(**card)
