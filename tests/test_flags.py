@@ -119,7 +119,7 @@ def test_a_token_stays_out_of_error_messages(tmp_path):
 def test_help_opens_with_an_example_and_the_scripts_own_flags(task):
     text = script(task, "--help").log
     assert text.index("torchrun") < text.index("--max_eval_samples") < text.index("--learning_rate VALUE")
-    usual = text[text.index("Most runs need only these:") : text.index("\nData:")]
+    usual = text[text.index("Most runs need only these:") :].partition("\n\n")[0]
     assert usual.count("\n  --") == 20
     assert (
         text.index("  --lora_r")

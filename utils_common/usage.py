@@ -28,7 +28,6 @@ USUAL = (
     *(
         "max_seq_length",
         "block_size",
-        "streaming",
         "per_device_train_batch_size",
         "gradient_accumulation_steps",
     ),

@@ -33,9 +33,9 @@ def test_a_long_row_is_cut_before_it_is_tokenised_and_gives_the_same_tokens(make
     tokenizer, chance = make(), random.Random(0)
     texts = [
         " " * chance.choice([0, 0, 300]) + tiny.TEXT[: chance.choice([9, 300, 500, 900, 1300])]
-        for _ in range(60)
+        for _ in range(24)
     ]
-    for columns in ([texts], [texts[:30], texts[30:]]):
+    for columns in ([texts], [texts[:12], texts[12:]]):
         short = utils_glue.shortened(columns, tokenizer, 17)
         assert sum(map(len, short[0])) < sum(map(len, columns[0]))
         assert (

@@ -125,7 +125,8 @@ BAD = {
     "deeper.json": ("[" * 100_000, "50 levels"),
     "long.csv": ("text\n" + "a" * (MAX_ROW_CHARACTERS + 5), "line 2: a row may hold 10,000,000"),
     "false.parquet": (CLEAN, "as Parquet"),
-    "sheet.xlsx": (CLEAN, "Save it as .csv"),
+    "sheet.ods": (CLEAN, "Save it as .csv"),
+    "sheet.xlsx": (CLEAN, "as a workbook"),
 }
 
 

@@ -78,8 +78,8 @@ def test_a_documents_weight_reaches_its_tokens(models, tmp_path, extra):
 
 def test_a_questions_weight_reaches_its_windows(flags, tmp_path):
     rows = [{"question": "what", "context": " ".join(TEXTS * 4), "answer": "soup", "weight": 0.25}]
-    command = f"{flags('qa')} {write_rows(tmp_path / 'rows.jsonl', rows)} --do_eval --output_dir {tmp_path}"
-    command += " --allow_random_head"
+    command = f"{flags('qa')} {write_rows(tmp_path / 'rows.jsonl', rows)} --do_eval"
+    command += f" --allow_random_head --output_dir {tmp_path}"
     script(edit_from_the_docs("qa", tmp_path / "mine.py"), f"{command}/light").ok()
     script("qa", f"{command}/plain").ok()
     assert results(tmp_path / "light")["eval_loss"] == pytest.approx(
@@ -113,8 +113,8 @@ def test_a_question_has_its_articles_title_and_a_moved_answer_is_noticed(flags, 
     join = (
         "    batch['context'] = [f'{a}: {b}' for a, b in zip(batch['title'], batch['context'])]\n    pairs = "
     )
-    command = f"{flags('qa')} {write_rows(tmp_path / 'a.jsonl', [article])} --do_eval --output_dir {tmp_path}"
-    command += " --allow_random_head"
+    command = f"{flags('qa')} {write_rows(tmp_path / 'a.jsonl', [article])} --do_eval"
+    command += f" --allow_random_head --output_dir {tmp_path}"
     script(edited("qa", tmp_path / "mine.py", "    pairs = ", join), command).refused("`answer_starts`")
 
 
@@ -147,8 +147,8 @@ def test_a_users_own_flag_may_be_a_fraction(flags, tmp_path):
         tmp_path / "mine.py",
         "def main(",
         f"{own}def main(",
-        "__doc__, GlueDataArguments",
-        "__doc__, Mine",
+        "        GlueDataArguments,\n",
+        "        Mine,\n",
     )
     script(copy, f"{flags('glue')} --do_train --max_steps 1 --max_noise 0.2 --output_dir {tmp_path}").ok()
     assert read(tmp_path / "run_settings.json")["max_noise"] == 0.2

@@ -17,6 +17,7 @@ from utils_glue import GlueDataArguments, GlueModelArguments, choose_labels, rea
 def choose(models, tmp_path):
     def labels_and_rows(model, content, extra=""):
         (tmp_path / "rows.csv").write_text(content)
+        extra += f" --model_name_or_path {models / model}"
         words = shlex.split(f"--validation_file {tmp_path}/rows.csv --cache_dir {tmp_path} {extra}")
         parser = HfArgumentParser([GlueDataArguments, GlueModelArguments])
         data_args, model_args = parser.parse_args_into_dataclasses(words)
@@ -62,6 +63,6 @@ def test_no_column_of_the_file_is_hidden_by_one_of_ours(choose):
     _, rows = choose("sentiment", content, "--text_column_names body --label_column_name stars")
     batch = user_columns.unpack(rows[:], user_columns.names_in(rows[user_columns.PACKED]))
     assert {name: values[0] for name, values in batch.items()} == {
-        **{"id": "0", "text": "soup", "text_pair": None, "label": "1"},
+        **{"id": "0", "line in the file": 2, "text": "soup", "text_pair": None, "label": "1"},
         **{"body": "soup", "file_text": "cold", "place": "Ripon", "stars": "1", "file_label": "other"},
     }

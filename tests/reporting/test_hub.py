@@ -65,7 +65,9 @@ def test_no_row_and_no_local_path_is_sent(flags, models, tmp_path, task, extra):
     model = {"config.json", "model.safetensors"} | ({"generation_config.json"} if task == "clm" else set())
     if "peft" in extra:
         model = {"adapter_config.json", "adapter_model.safetensors", "task_config.json"}
-    names = {path.name for path in last.iterdir() if not path.name.endswith("_results.json")}
+    names = {
+        path.name for path in last.iterdir() if not path.name.endswith(("_results.json", "_intervals.json"))
+    }
     assert names == model | {"README.md", "runs", "tokenizer.json", "tokenizer_config.json"}
     assert results(last) == results(out) and read_events(last)["eval/loss"] == read_events(out)["eval/loss"]
     assert not list(out.glob(".partial-*"))

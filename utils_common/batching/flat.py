@@ -14,6 +14,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 NAME = "everyrank_flat_sdpa"
 KEYWORD = "flat_plan"  # models hand the keywords that they do not know down to attention
+IN_USE = "flat_plan_in_use"  # only our hooks hand this on, as a model without them may share the config
 SIZES_AN_OCTAVE = 8  # of the flat sequence under compilation, which wastes 4% on average
 
 
@@ -50,16 +51,16 @@ def _keep_rows_if_asked(backbone: nn.Module, arguments: tuple, keywords: dict) -
 def _attention(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *others: Any, **keywords: Any
 ) -> tuple:
-    if (plan := keywords.get(KEYWORD)) is None:
+    if (plan := keywords.get(IN_USE)) is None:
         return sdpa_attention_forward(module, query, key, value, *others, **keywords)
     in_rows = (plan.padded(heads.transpose(1, 2)).transpose(1, 2) for heads in (query, key, value))
     return plan.flat(sdpa_attention_forward(module, *in_rows, *others, **keywords)[0]), None
 
 
-def _flatten_positions(layer: nn.Module, arguments: tuple, keywords: dict) -> tuple[tuple, dict]:
+def _enter_layer(layer: nn.Module, arguments: tuple, keywords: dict) -> tuple[tuple, dict]:
     if (plan := keywords.get(KEYWORD)) and (rotations := keywords.get("position_embeddings")):
         keywords = keywords | {"position_embeddings": tuple(plan.flat(part) for part in rotations)}
-    return arguments, keywords
+    return arguments, keywords | {IN_USE: plan} if plan else keywords
 
 
 def _flatten(layer: nn.Module, arguments: tuple, keywords: dict) -> tuple[tuple, dict]:
@@ -79,6 +80,10 @@ def layers_of(model: PreTrainedModel) -> nn.ModuleList | None:
     return stacks[0] if stacks and count else None
 
 
+def is_installed(layers: nn.ModuleList) -> bool:
+    return NAME in vars(layers)
+
+
 def install(model: PreTrainedModel, layers: nn.ModuleList) -> Callable[[], None]:
     """Returns what undoes it. A call with no plan runs as before, and nothing of this is saved."""
     AttentionInterface.register(NAME, _attention)
@@ -86,12 +91,15 @@ def install(model: PreTrainedModel, layers: nn.ModuleList) -> Callable[[], None]
     model.set_attn_implementation(NAME)
     hooks = [
         model.base_model.register_forward_pre_hook(_keep_rows_if_asked, with_kwargs=True),
-        *(layer.register_forward_pre_hook(_flatten_positions, with_kwargs=True) for layer in layers),
+        *(layer.register_forward_pre_hook(_enter_layer, with_kwargs=True) for layer in layers),
         layers[0].register_forward_pre_hook(_flatten, with_kwargs=True),
         layers[-1].register_forward_hook(_unflatten, with_kwargs=True),
     ]
 
+    vars(layers)[NAME] = True
+
     def undo() -> None:
+        del vars(layers)[NAME]
         model.set_attn_implementation("sdpa")
         for hook in hooks:
             hook.remove()

@@ -22,7 +22,7 @@ from ..errors import UserError
 from .feeding import updates_in_backward
 from .losses import require_loss_func_was_used
 from .state import RunState
-from .tally import Tally
+from .tally import ScaleWatch, Tally
 
 if TYPE_CHECKING:
     from .trainer import Trainer
@@ -61,7 +61,8 @@ class Loop:
         self.model = trainer.model_wrapped
         self.flops_a_token = FLOPS_A_WEIGHT * get_model_param_count(trainer.model)
         self.length = loader.run_length()
-        self.tally = Tally()
+        self.tally, scaler = Tally(), trainer.accelerator.scaler
+        self.scale = ScaleWatch(scaler, self.state.max_steps) if scaler and not self.args.dry_run else None
 
     def train(self) -> dict[str, float]:
         """Take the steps that are left, and return the whole run's metrics."""
@@ -197,10 +198,9 @@ class Loop:
     # After a step
 
     def _settle(self) -> None:
-        scaler = self.trainer.accelerator.scaler
-        self.run.unlogged_loss += self.tally.settle(loss_scaling=scaler is not None)
-        if scaler is not None and not self.args.dry_run:
-            self.tally.require_progress(scaler.get_scale(), self.state.global_step, self.state.max_steps)
+        self.run.unlogged_loss += self.tally.settle(loss_scaling=self.trainer.accelerator.scaler is not None)
+        if self.scale is not None:
+            self.scale.check(self.state.global_step)
 
     def _log(self, grad_norm: torch.Tensor, rate: float) -> None:
         loss = self.run.take_loss_to_log(self.state.global_step)

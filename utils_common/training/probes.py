@@ -148,11 +148,13 @@ def _padding_matters(model: PreTrainedModel, row: Tensor, side: str) -> bool:
 def try_flat_passes(model: nn.Module) -> bool:
     """Install flat passes, and keep them only if each row comes out as it does alone."""
     inner = weights.core(model)
-    if not _reads_tokens(inner) or private.attention_name(inner) != "sdpa":
-        return _reads_tokens(inner) and private.attention_name(inner) == flat.NAME  # an earlier Trainer's
+    if not _reads_tokens(inner) or private.attention_name(inner) not in ("sdpa", flat.NAME):
+        return False
     layers = flat.layers_of(inner)
     if layers is None or any(_has_setting(inner, name) for name in AGAINST_FLAT_PASSES):
         return False
+    if flat.is_installed(layers):  # by an earlier Trainer
+        return True
     with _probing(inner), ExitStack() as on_doubt, suppress(Exception):  # a model may fail in any way
         lengths = [min(length, anatomy.position_limit(inner.config) or length) for length in FLAT_LENGTHS]
         rows = [_row(inner, length, seed) for seed, length in enumerate(lengths)]

@@ -17,7 +17,6 @@ class Tally:
     """Holds each step's loss on the device for a while, because reading it makes the host wait."""
 
     pending: list[tuple[int, torch.Tensor]] = field(default_factory=list)
-    overflows: int = 0  # steps that fp16 has skipped
 
     def add(self, step: int, loss_share: torch.Tensor, grad_norm: torch.Tensor) -> None:
         self.pending.append(
@@ -44,14 +43,19 @@ class Tally:
                     "--bf16 in place of --fp16."
                 )
             total += loss
-            self.overflows += not math.isfinite(grad_norm)
         return total
 
-    def require_progress(self, loss_scale: float, step: int, steps: int) -> None:
-        """fp16 skips a few steps while its loss scale settles. A scale that only falls trains nothing."""
-        if loss_scale < LEAST_LOSS_SCALE or self.overflows == steps:
+
+class ScaleWatch:
+    """fp16 skips a few steps while its loss scale settles. A scale that only falls trains nothing."""
+
+    def __init__(self, scaler: torch.amp.GradScaler, steps: int) -> None:
+        self.scaler = scaler
+        self.if_all_skipped = scaler.get_scale() * scaler.get_backoff_factor() ** steps
+
+    def check(self, step: int) -> None:
+        if (scale := self.scaler.get_scale()) < LEAST_LOSS_SCALE or scale <= self.if_all_skipped:
             raise UserError(
-                f"Training stopped at step {step}: the gradient has overflowed in {self.overflows} steps, "
-                f"which were skipped, and the fp16 loss scale is down to {loss_scale:g}. Use --bf16, or "
-                "full precision."
+                f"Training stopped at step {step}: the gradient has overflowed again and again, those steps "
+                f"were skipped, and the fp16 loss scale is down to {scale:g}. Use --bf16, or full precision."
             )
