@@ -78,8 +78,6 @@ class Corpus:
         for row in self.source.rows([str(self.column)], bad_rows):
             with bad_rows:
                 text = row.text(str(self.column), may_be_blank=True)
-                if len(text) > PIECE_CHARACTERS:  # or each of its pieces would carry the whole of it
-                    row.cells[str(self.column)] = None
                 yield text, user_columns.pack(row, ours)
 
     def _chosen_lines(self) -> Iterator[Iterator[tuple[str, int]]]:

@@ -58,8 +58,10 @@ class Cache:
         """The table of what `function(batch, **settings)` returns for the batches of `table`."""
 
         def build(folder: Path, notes: list[str]) -> None:
-            packed = table[user_columns.PACKED] if user_columns.PACKED in table.column_names else ()
-            names = user_columns.names_in(packed)
+            packed = (
+                table.data[user_columns.PACKED].chunks if user_columns.PACKED in table.column_names else ()
+            )
+            names = user_columns.names_in(cell for part in packed for cell in part.unique().to_pylist())
             spans = datasets.Dataset.from_list(_spans(table))
 
             def convert(span: dict) -> object:

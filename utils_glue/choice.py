@@ -29,7 +29,8 @@ def choose_rows(
         tables = tables | {split: whole.select(rows, keep_in_memory=True) for split, rows in parts.items()}
         splits.note_held_out(tables["validation"]["id"][:], percentage, args)
     used = {split: first_rows(table, split, data_args) for split, table in tables.items()}
-    splits.count_overlap({split: table[KEY][:] for split, table in used.items()}, args)
+    if args.do_train and args.do_eval:
+        splits.count_overlap({split: table[KEY][:] for split, table in used.items()}, args)
     if "train" in used and len(used["train"]) < len(tables["train"]):
         left, before = (_classes_in(rows["train"], value) for rows in (used, tables))
         if left < before:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 from typing import Final
@@ -67,7 +68,8 @@ def read_examples(
     needs_all = skip or (args.do_eval and not splits.in_phase(found, "eval"))  # to fill gaps, or to hold out
     for split, source in found.items():
         top = list(islice(source.rows(known, BadRows(skip=True)), ROWS_THAT_DECIDE))
-        if next(source.rows(known, BadRows(skip)), None) is None:
+        if not top:
+            next(source.rows(known, BadRows(skip)), None)  # a bad row tells more
             raise UserError(f"{source.name} has no rows.")
         is_test = split.startswith("test")
         columns = pick_columns(source.name, list(top[0].cells), data_args, first, needs_label=not is_test)
@@ -86,6 +88,7 @@ def read_examples(
         reading = _Reading(columns, known, examples.has_tags, *marks, is_test, skip, limit)
         features = datasets.Features(FEATURES | ({"label": datasets.List(TEXT)} if examples.has_tags else {}))
         table = examples.tables[split] = cache.rows(_read, features, source=source, reading=reading)
+        table.info.description = source.name
         if not len(table):
             raise UserError(f"{source.name} has no good rows.")
         picked = (
@@ -103,6 +106,7 @@ def _stays_multi_label(model_args: ModelArguments, args: TrainingArguments) -> b
 
 def _read(notes: list[str], source: Source, reading: _Reading) -> Iterator[dict[str, object]]:
     bad_rows, total, columns = BadRows(reading.skip), 0.0, reading.columns
+    prefix = f"{source.name},"
     is_pair = len(columns.texts) == 2 and reading.delimiter is None
     ours = {"id": columns.id, "label": columns.label, "text_pair": columns.texts[1] if is_pair else None}
     ours["text"] = columns.texts[0] if is_pair or len(columns.texts) == 1 else None
@@ -113,8 +117,9 @@ def _read(notes: list[str], source: Source, reading: _Reading) -> Iterator[dict[
             texts = [row.text(name, may_be_blank).strip() for name in columns.texts]
             if not is_pair:
                 texts = [(" " if reading.delimiter is None else reading.delimiter).join(filter(None, texts))]
-            value = as_number(row.cells.get(columns.label or "")) if columns.label else None
-            if texts[0].lower() in ("total", "sum") and value and math.isclose(value, total):
+            label = _label(row, reading)
+            value = _number(label) if isinstance(label, str) else None
+            if value and texts[0][:6].lower() in ("total", "sum") and math.isclose(value, total):
                 raise row.bad("this looks like a spreadsheet's row of totals")
             total += value or 0
             has_id = columns.id is not None and not is_blank(row.cells.get(columns.id))
@@ -122,8 +127,8 @@ def _read(notes: list[str], source: Source, reading: _Reading) -> Iterator[dict[
                 "id": as_name(row.text(str(columns.id))) if has_id else str(row.number),
                 "text": texts[0],
                 "text_pair": texts[1] if is_pair else None,
-                "label": _label(row, reading),
-                PLACE: row.place,
+                "label": label,
+                PLACE: row.place.removeprefix(source.name) if row.place.startswith(prefix) else row.place,
                 LINE: row.line_or_place,
                 NUMBER: row.number,
                 KEY: splits.row_key(*texts),
@@ -155,14 +160,31 @@ def _label(row: Row, reading: _Reading) -> str | list[str] | None:
         return None
     if reading.has_tags:
         return tags.read_tags(row, column, reading.separator)
-    if is_blank(row.cells.get(column)) and reading.is_test:
+    if isinstance(cell := row.cells.get(column), str) and (name := _plain_name(cell)):
+        return name
+    if is_blank(cell) and reading.is_test:
         return None
-    if (is_blank(row.cells.get(column)) and column in row.cells) or tags.is_list(row.cells.get(column)):
-        cause = "is empty" if is_blank(row.cells[column]) else "is a list"
+    if (is_blank(cell) and column in row.cells) or tags.is_list(cell):
+        cause = "is empty" if is_blank(cell) else "is a list"
         raise row.bad(
             f"{column!r} {cause} (if a row may have several labels or none, give --label_separator)"
         )
     return as_name(row.text(column))
+
+
+# A file's labels repeat, so each is looked at once.
+_number = lru_cache(maxsize=4096)(as_number)
+
+
+@lru_cache(maxsize=4096)
+def _plain_name(cell: str) -> str | None:
+    return as_name(cell) if cell.isprintable() and not tags.is_list(cell) else None
+
+
+def place_of(table: datasets.Dataset, number: int) -> str:
+    """The file's name is kept once, and not with each row."""
+    place = table[PLACE][number]
+    return table.info.description + place if place.startswith(",") else place
 
 
 def _find_sources(

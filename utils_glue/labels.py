@@ -21,7 +21,7 @@ from utils_common.flags import split_commas
 
 from . import tags
 from .choice import choose_rows
-from .examples import MULTI_LABEL, OUR_NOTES, PLACE, Examples
+from .examples import MULTI_LABEL, OUR_NOTES, Examples, place_of
 from .flags import GlueDataArguments, GlueModelArguments
 
 MISSING = {"na", "n/a", "nan", "null", "none", "-", "?"}
@@ -215,7 +215,7 @@ def _refuse_slips(examples: Examples, seen: list[str]) -> None:
 
 
 def _place_of(table: Dataset, label: str) -> str:
-    return table[PLACE][next(number for number, cell in enumerate(table["label"]) if label in _each(cell))]
+    return place_of(table, next(number for number, cell in enumerate(table["label"]) if label in _each(cell)))
 
 
 def _check(table: Dataset, split: str, labels: Labels, data_args: GlueDataArguments) -> Dataset:
@@ -235,11 +235,13 @@ def _check(table: Dataset, split: str, labels: Labels, data_args: GlueDataArgume
     if not unknown:
         return table
     bad_rows, good = BadRows(data_args.skip_bad_rows), []
-    for number, (cell, place) in enumerate(zip(table["label"][:], table[PLACE][:], strict=True)):
+    for number, cell in enumerate(table["label"][:]):
         if (label := next((label for label in _each(cell) if label in unknown), None)) is None:
             good.append(number)
         elif labels.names is None:
-            bad_rows.report(BadRow(f"{place}: the label {label!r} is not a number, such as 1234.5."))
+            bad_rows.report(
+                BadRow(f"{place_of(table, number)}: the label {label!r} is not a number, such as 1234.5.")
+            )
         else:
             hint = (
                 "--do_regression takes scores"
@@ -248,7 +250,10 @@ def _check(table: Dataset, split: str, labels: Labels, data_args: GlueDataArgume
             )
             hint = "--label_separator splits tags" if set(label) & set(tags.SEPARATORS) else hint
             bad_rows.report(
-                BadRow(f"{place}: the label {label!r} is not among {first_few(labels.names)} ({hint}).")
+                BadRow(
+                    f"{place_of(table, number)}: the label {label!r} is not among {first_few(labels.names)} "
+                    f"({hint})."
+                )
             )
     log.info(bad_rows.summary()[0])
     if not good:

@@ -13,7 +13,7 @@ from utils_common.data import user_columns
 from utils_common.data.cells import as_number, column_key
 from utils_common.flags import split_commas
 
-from .examples import PLACE
+from .examples import place_of
 from .flags import GlueDataArguments, GlueTrainingArguments
 from .labels import Labels
 
@@ -58,11 +58,12 @@ def _with_column(table: Any, name: str, values: list) -> Dataset:
 
 def _row_weights(table: Dataset, column: str) -> np.ndarray:
     weights = []
-    for place, packed in zip(table[PLACE][:], table[user_columns.PACKED][:], strict=True):
+    for number, packed in enumerate(table[user_columns.PACKED][:]):
         weight = as_number(json.loads(packed).get(column_key(column)))
         if weight is None or weight < 0:
             raise UserError(
-                f"{place}: --weight_column_name needs a number of 0 or more in the column {column!r}."
+                f"{place_of(table, number)}: --weight_column_name needs a number of 0 or more in the column "
+                f"{column!r}."
             )
         weights.append(weight)
     return np.array(weights)

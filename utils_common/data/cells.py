@@ -77,6 +77,6 @@ class Row:
         text = str(value)
         if len(text) > MAX_ROW_CHARACTERS:
             raise self.bad(f"{column!r} is longer than the limit, {MAX_ROW_CHARACTERS:,} characters")
-        if LONE_SURROGATE.search(text):
+        if not text.isascii() and LONE_SURROGATE.search(text):
             raise self.bad(f"{column!r} holds half of a \\u escape pair")
         return text

@@ -12,7 +12,7 @@ from pathlib import Path
 from ..console import log
 from ..errors import UserError
 from .cells import Row, column_key
-from .text_files import MAX_ROW_CHARACTERS, BadRow, BadRows, kind_of, read_whole_lines
+from .text_files import MAX_ROW_CHARACTERS, BadRow, BadRows, kind_of, open_text, read_whole_lines
 
 HEADER_SEARCH_LINES = 20
 WELL_QUOTED = re.compile(r'"(?:[^"]++|"")*+"|[^"]*+')
@@ -56,7 +56,11 @@ def read_csv(path: Path, layout: Layout, known: Collection[str], bad_rows: BadRo
 
     quotechar = layout.quotechar
     if quotechar is None:
-        quotechar = '"' if delimiter != "\t" or _uses_quoting(path, records, len(names)) else ""
+        quotechar = (
+            '"'
+            if delimiter != "\t" or not _has_quotes(path, layout) or _uses_quoting(path, records, len(names))
+            else ""
+        )
     yield from table_rows(path, names, records(quotechar), delimiter, bad_rows)
 
 
@@ -74,34 +78,37 @@ def checked_names(path: Path, names: list[str]) -> list[str]:
 def table_rows(
     path: Path, names: list[str], records: Records, delimiter: str, bad_rows: BadRows
 ) -> Iterator[Row]:
-    empty = 0
+    # An index column, as pandas writes it, has no name.
+    kept = {name: place for place, name in enumerate(names) if name and not name.startswith("unnamed:")}
+    empty, file = 0, str(path)
     for number, (line, cells) in enumerate(records):
         if isinstance(cells, list) and _is_empty(cells) and not (len(names) == 1 and cells == [""]):
             empty += 1
             continue
         bad_rows.empty, empty = bad_rows.empty + empty, 0  # those at the file's end are no rows
-        with bad_rows:
-            if isinstance(cells, BadRow):
-                raise cells
-            place = f"{path}, line {line}"
-            yield Row(place, _named(place, names, cells, delimiter), number, line)
+        if isinstance(cells, BadRow):
+            bad_rows.report(cells)
+        elif fault := _misfit(names, cells, delimiter):
+            bad_rows.report(BadRow(f"{file}, line {line}: {fault}"))
+        else:
+            yield Row(
+                f"{file}, line {line}", {name: cells[place] for name, place in kept.items()}, number, line
+            )
 
 
 def _is_empty(cells: list[str]) -> bool:
-    return not any(cell.strip() for cell in cells)
+    return not "".join(cells).strip()
 
 
-def _named(place: str, names: list[str], cells: list[str], delimiter: str) -> dict[str, str]:
-    if len(cells) < len(names) or not _is_empty(cells[len(names) :]):
+def _misfit(names: list[str], cells: list[str], delimiter: str) -> str | None:
+    if len(cells) < len(names) or (len(cells) > len(names) and not _is_empty(cells[len(names) :])):
         hint = f" Text that holds {delimiter!r} needs double quotes around it, or another --quotechar."
-        raise BadRow(
-            f"{place}: {len(cells)} cells where there are {len(names)} columns."
-            f"{hint if delimiter and len(cells) > len(names) else ''}"
-        )
-    if len(names) > 1 and all(column_key(a[:200]) == b for a, b in zip(cells, names, strict=False)):
-        raise BadRow(f"{place}: this repeats the header.")
-    # An index column, as pandas writes it, has no name.
-    return {n: c for n, c in zip(names, cells, strict=False) if n and not n.startswith("unnamed:")}
+        is_cut = delimiter and len(cells) > len(names)
+        return f"{len(cells)} cells where there are {len(names)} columns.{hint if is_cut else ''}"
+    starts_alike = len(names) > 1 and cells[0].lstrip()[:1].casefold() == names[0][:1]  # a quick first look
+    if starts_alike and all(column_key(cell[:200]) == name for cell, name in zip(cells, names, strict=False)):
+        return "this repeats the header."
+    return None
 
 
 def _quoting(quotechar: str) -> dict:
@@ -158,6 +165,11 @@ def _records(path: Path, encoding: str, start: int, delimiter: str, quotechar: s
             if start + reader.line_num > line:  # it has swallowed other rows, so skipping would hide them
                 raise UserError(fault) from None
             yield line, BadRow(fault)
+
+
+def _has_quotes(path: Path, layout: Layout) -> bool:
+    with open_text(path, layout.encoding) as file:
+        return any('"' in part for part in iter(lambda: file.read(1 << 20), ""))
 
 
 def _uses_quoting(path: Path, records: Callable[[str], Records], width: int) -> bool:

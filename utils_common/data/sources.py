@@ -1,6 +1,7 @@
 """From the data flags to rows, whether they are in files, in a folder or on the hub."""
 
 import json
+import os
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -119,8 +120,11 @@ class Source:
 
     def _while_unchanged(self, path: Path, items: Iterator[T]) -> Iterator[T]:
         """The run is known by the file's digest, so nothing read from another content may get through."""
+        name, checked = str(path), None
         for item in items:
-            self._require_unchanged(path)
+            if (stamp := _stamp(name)) != checked or stamp is None:
+                self._require_unchanged(path)
+                checked = stamp
             yield item
         self._require_unchanged(path)
 
@@ -134,9 +138,9 @@ class Source:
             self._read_as[path] = stamp, digest  # it was only touched
 
 
-def _stamp(path: Path) -> object:
+def _stamp(path: Path | str) -> object:
     try:
-        facts = path.stat()
+        facts = os.stat(path)
     except FileNotFoundError:
         return None
     return facts.st_size, facts.st_mtime_ns, facts.st_ctime_ns

@@ -50,7 +50,7 @@ def validation_data(data: Mapping[str, Rows]) -> Rows:
 
 def row_key(*texts: object) -> str:
     """Equal for rows that differ only in case and spacing."""
-    plain = "\0".join(" ".join(str(text).casefold().split()) for text in texts)
+    plain = "\0".join([" ".join(str(text).casefold().split()) for text in texts])
     return xxhash.xxh3_64_hexdigest(plain.encode(errors="replace"))
 
 

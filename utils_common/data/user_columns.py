@@ -4,14 +4,14 @@ They travel as one JSON cell a row, because a file's columns may hold anything a
 """
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NoReturn
 
 from ..errors import UserError
 from .cells import Row
 
 PACKED = "other columns"  # no column of a file has spaces in its name once it is read
-NOTHING = "{}"
+IS_THE_TEXT = " is the text"
 ENCODER = json.JSONEncoder(default=str)
 
 
@@ -28,20 +28,25 @@ class MissingColumn(UserError, KeyError):
 
 def pack(row: Row, ours: Mapping[str, str | None]) -> str:
     """`ours` maps each of the task's own columns to the file's column that it was made from, if any."""
-    others = {
-        f"file_{name}" if name in ours else name: value
-        for name, value in row.cells.items()
-        if ours.get(name) != name
-    }
-    return ENCODER.encode(others) if others else NOTHING
+    others = {}
+    for name, value in row.cells.items():
+        shown = f"file_{name}" if name in ours else name
+        if name == ours.get("text") != "text":  # it is not stored twice
+            others[shown + IS_THE_TEXT] = None
+        elif ours.get(name) != name:
+            others[shown] = value
+    return ENCODER.encode(others)
 
 
 def names_in(cells: Iterable[str]) -> list[str]:
-    return list(dict.fromkeys(name for cell in cells if cell != NOTHING for name in json.loads(cell)))
+    return list(dict.fromkeys(name for cell in cells for name in json.loads(cell)))
 
 
-def unpack(batch: Mapping[str, list], names: Iterable[str]) -> Batch:
+def unpack(batch: Mapping[str, list], names: Sequence[str]) -> Batch:
     """A row that lacks one of the columns has None there."""
-    others = [json.loads(cell) for cell in batch.get(PACKED, ())] if names else []
-    ours = {name: batch[name] for name in batch if name != PACKED}
-    return Batch(ours | {name: [row.get(name) for row in others] for name in names})
+    columns = Batch({name: batch[name] for name in batch if name != PACKED})
+    stored = [name for name in names if not name.endswith(IS_THE_TEXT)]
+    others = [json.loads(cell) for cell in batch[PACKED]] if stored else []
+    columns |= {name: [row.get(name) for row in others] for name in stored}
+    columns |= {name.removesuffix(IS_THE_TEXT): list(batch["text"]) for name in names if name not in stored}
+    return columns
