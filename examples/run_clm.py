@@ -55,7 +55,7 @@ def edit_chat(row: dict) -> dict:
 class MyTrainer(ClmTrainer):
     extra_columns = ()  # columns added to `encoded` that the loss takes and the model does not
     loss_is_plain_mean = True  # no block's loss depends on another, so a step may be split by length
-    takes_flat_passes = True  # the loss calls the model with model_inputs, so its layers may skip the padding
+    takes_flat_passes = True  # the layers may skip padding; False if you change or hook what they get
 
     def compute_loss(
         self, model: nn.Module, inputs: Inputs, return_outputs: bool = False, **_: object

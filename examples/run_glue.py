@@ -47,7 +47,7 @@ def tokenize(batch: Batch, tokenizer: Tokenizer, max_length: int, labels: Labels
 class MyTrainer(GlueTrainer):
     extra_columns = ()  # features that the loss takes and the model does not
     loss_is_plain_mean = True  # no row's loss depends on another row, so a step may be split by length
-    takes_flat_passes = True  # the loss calls the model with model_inputs, so its layers may skip the padding
+    takes_flat_passes = True  # the layers may skip padding; False if you change or hook what they get
 
     def compute_loss(
         self, model: nn.Module, inputs: Inputs, return_outputs: bool = False, **_: object

@@ -46,7 +46,7 @@ def tokenize(batch: Batch, tokenizer: Tokenizer, windowing: Windowing, for_train
 class MyTrainer(QaTrainer):
     extra_columns = ()  # columns added to `pairs` that the loss takes and the model does not
     loss_is_plain_mean = True  # no window's loss depends on another, so a step may be split by length
-    takes_flat_passes = True  # the loss calls the model with model_inputs, so its layers may skip the padding
+    takes_flat_passes = True  # the layers may skip padding; False if you change or hook what they get
 
     def compute_loss(
         self, model: nn.Module, inputs: Inputs, return_outputs: bool = False, **_: object

@@ -55,6 +55,7 @@ class _Reading:
     delimiter: str | None
     is_test: bool
     skip: bool
+    has_scores: bool
     limit: int | None  # past so many rows, only those with a label not yet seen are kept
 
 
@@ -85,7 +86,9 @@ def read_examples(
         examples.class_names = examples.class_names or declared
         limit = None if needs_all else sources.row_limit(split, data_args)
         marks = data_args.label_separator, data_args.text_column_delimiter
-        reading = _Reading(columns, known, examples.has_tags, *marks, is_test, skip, limit)
+        reading = _Reading(
+            columns, known, examples.has_tags, *marks, is_test, skip, data_args.do_regression, limit
+        )
         features = datasets.Features(FEATURES | ({"label": datasets.List(TEXT)} if examples.has_tags else {}))
         table = examples.tables[split] = cache.rows(_read, features, source=source, reading=reading)
         table.info.description = source.name
@@ -105,29 +108,24 @@ def _stays_multi_label(model_args: ModelArguments, args: TrainingArguments) -> b
 
 
 def _read(notes: list[str], source: Source, reading: _Reading) -> Iterator[dict[str, object]]:
-    bad_rows, total, columns = BadRows(reading.skip), 0.0, reading.columns
+    bad_rows, columns = BadRows(reading.skip), reading.columns
     prefix = f"{source.name},"
     is_pair = len(columns.texts) == 2 and reading.delimiter is None
     ours = {"id": columns.id, "label": columns.label, "text_pair": columns.texts[1] if is_pair else None}
     ours["text"] = columns.texts[0] if is_pair or len(columns.texts) == 1 else None
-    for row in _needed(source.rows(reading.known, bad_rows), reading):
+    for row in _needed(_without_totals(source.rows(reading.known, bad_rows), columns, bad_rows), reading):
         with bad_rows:
             # Real pairs, as in QQP, have an empty half now and then. A test row always gets a prediction.
             may_be_blank = reading.is_test or len(columns.texts) > 1
             texts = [row.text(name, may_be_blank).strip() for name in columns.texts]
             if not is_pair:
                 texts = [(" " if reading.delimiter is None else reading.delimiter).join(filter(None, texts))]
-            label = _label(row, reading)
-            value = _number(label) if isinstance(label, str) else None
-            if value and texts[0][:6].lower() in ("total", "sum") and math.isclose(value, total):
-                raise row.bad("this looks like a spreadsheet's row of totals")
-            total += value or 0
             has_id = columns.id is not None and not is_blank(row.cells.get(columns.id))
             yield {
                 "id": as_name(row.text(str(columns.id))) if has_id else str(row.number),
                 "text": texts[0],
                 "text_pair": texts[1] if is_pair else None,
-                "label": label,
+                "label": _label(row, reading),
                 PLACE: row.place.removeprefix(source.name) if row.place.startswith(prefix) else row.place,
                 LINE: row.line_or_place,
                 NUMBER: row.number,
@@ -141,11 +139,26 @@ def _read(notes: list[str], source: Source, reading: _Reading) -> Iterator[dict[
         )
 
 
+def _without_totals(rows: Iterator[Row], columns: Columns, bad_rows: BadRows) -> Iterator[Row]:
+    total = 0.0
+    for row in rows:
+        value = _number(str(row.cells.get(columns.label or ""))[:100]) or 0
+        if (
+            value
+            and math.isclose(value, total)
+            and str(row.cells.get(columns.texts[0])).strip().lower() in ("total", "sum")
+        ):
+            bad_rows.report(row.bad("this looks like a spreadsheet's row of totals"))
+        else:
+            total += value
+            yield row
+
+
 def _needed(rows: Iterator[Row], reading: _Reading) -> Iterator[Row]:
     """The labels must not depend on the size of a sample, so the rest of the file is looked through."""
     yield from islice(rows, reading.limit)
     seen, column = set(), str(reading.columns.label)
-    for row in rows:
+    for row in () if reading.has_scores else rows:
         if (label := str(row.cells.get(column))) not in seen:
             seen.add(label)
             yield row

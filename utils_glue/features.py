@@ -50,7 +50,8 @@ def _marking_truncation(batch: Batch, tokenize: Callable[..., Mapping], settings
     }
     types = {name: pa.list_(pa.type_for_alias(kind)) for name, kind in narrow.items()}
     columns = {**features, "truncated": truncated}
-    return pa.table({name: pa.array(_as_lists(values), types.get(name)) for name, values in columns.items()})
+    arrays = {name: pa.array(_as_lists(values)) for name, values in columns.items()}
+    return pa.table({name: array.cast(types.get(name, array.type)) for name, array in arrays.items()})
 
 
 def _as_lists(values: Any) -> list:

@@ -10,7 +10,18 @@ from utils_common.batching import batches, flat
 from utils_common.training import probes
 
 pytestmark = pytest.mark.cpu
-FLAT = ["bert", "distilbert", "roberta", "modernbert", "gpt2", "llama", "mistral", "gemma3_text", "qwen3"]
+FLAT = [
+    "bert",
+    "distilbert",
+    "roberta",
+    "modernbert",
+    "gpt2",
+    "opt",
+    "llama",
+    "mistral",
+    "gemma3_text",
+    "qwen3",
+]
 
 
 def model_of(kind):
@@ -90,3 +101,18 @@ def which_are_flat(folder):
 
 def test_a_loss_of_your_own_keeps_padded_passes(tmp_path):
     assert alone(which_are_flat, tmp_path) == [True, False]
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "model(**{name: value.repeat(1, 1) for name, value in self.model_inputs(inputs).items()})",
+        "model(**self.model_inputs(inputs) | {'attention_mask': inputs['attention_mask'] * 0 + 1})",
+    ],
+)
+def test_an_edited_loss_that_they_would_change_keeps_padded_passes(flags, tmp_path, call):
+    mine = edited("glue", tmp_path / "mine.py", "model(**self.model_inputs(inputs))", call)
+    command = f"{flags('glue')} {plain.STEPS} --output_dir {tmp_path}"
+    assert "padded after all" in script(mine, f"{command}/mine").ok().log
+    script(edited(mine, tmp_path / "off.py", "passes = True", "passes = False"), f"{command}/off").ok()
+    assert weight_gap(tmp_path / "mine", tmp_path / "off") == 0

@@ -96,3 +96,11 @@ def test_a_resumed_stream_does_not_tokenise_what_it_skips(models, tmp_path, kind
     resumed = script(program, f"{command} broken", 2, before=small_groups, cwd=tmp_path).ok().log
     assert "resuming from" in resumed and weight_gap(tmp_path / "whole", tmp_path / "broken") == 0
     assert 0 < resumed.count("tokenising") < 0.7 * whole.count("tokenising")
+
+
+def test_a_row_of_totals_past_the_sample_is_still_found(flags, tmp_path):
+    (tmp_path / "a.csv").write_text("text,label\n" + "a,0\nb,1\n" * 30 + "Total,30\n")
+    job = script(
+        "glue", f"{flags('glue')} --train_file a.csv --do_train --max_train_samples 10", cwd=tmp_path
+    )
+    job.refused("line 62", "row of totals")

@@ -13,6 +13,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 NAME = "everyrank_flat_sdpa"
+HOOKED = "has_flat_hooks"
 KEYWORD = "flat_plan"  # models hand the keywords that they do not know down to attention
 IN_USE = "flat_plan_in_use"  # only our hooks hand this on, as a model without them may share the config
 SIZES_AN_OCTAVE = 8  # of the flat sequence under compilation, which wastes 4% on average
@@ -45,7 +46,7 @@ def plan_for(mask: Tensor, few_sizes: bool = False) -> Plan | None:
 def _keep_rows_if_asked(backbone: nn.Module, arguments: tuple, keywords: dict) -> tuple[tuple, dict]:
     """Whoever asks for each layer's output expects rows."""
     wants_layers = keywords.get("output_hidden_states") or keywords.get("output_attentions")
-    return arguments, keywords | {KEYWORD: None} if wants_layers else keywords
+    return arguments, (keywords | {KEYWORD: None} if wants_layers else keywords)
 
 
 def _attention(
@@ -57,15 +58,18 @@ def _attention(
     return plan.flat(sdpa_attention_forward(module, *in_rows, *others, **keywords)[0]), None
 
 
-def _enter_layer(layer: nn.Module, arguments: tuple, keywords: dict) -> tuple[tuple, dict]:
-    if (plan := keywords.get(KEYWORD)) and (rotations := keywords.get("position_embeddings")):
+def _enter_layer(layer: nn.Module, arguments: tuple, keywords: dict) -> tuple[tuple, dict] | None:
+    if (plan := keywords.get(KEYWORD)) is None:
+        return None
+    if rotations := keywords.get("position_embeddings"):
         keywords = keywords | {"position_embeddings": tuple(plan.flat(part) for part in rotations)}
-    return arguments, keywords | {IN_USE: plan} if plan else keywords
+    return arguments, keywords | {IN_USE: plan}
 
 
-def _flatten(layer: nn.Module, arguments: tuple, keywords: dict) -> tuple[tuple, dict]:
-    plan = keywords.get(KEYWORD)
-    return (plan.flat(arguments[0]), *arguments[1:]) if plan else arguments, keywords
+def _flatten(layer: nn.Module, arguments: tuple, keywords: dict) -> tuple[tuple, dict] | None:
+    if (plan := keywords.get(KEYWORD)) is None:
+        return None
+    return (plan.flat(arguments[0]), *arguments[1:]), keywords
 
 
 def _unflatten(layer: nn.Module, arguments: tuple, keywords: dict, output: Tensor) -> Tensor:
@@ -81,7 +85,7 @@ def layers_of(model: PreTrainedModel) -> nn.ModuleList | None:
 
 
 def is_installed(layers: nn.ModuleList) -> bool:
-    return NAME in vars(layers)
+    return HOOKED in vars(layers)
 
 
 def install(model: PreTrainedModel, layers: nn.ModuleList) -> Callable[[], None]:
@@ -89,17 +93,18 @@ def install(model: PreTrainedModel, layers: nn.ModuleList) -> Callable[[], None]
     AttentionInterface.register(NAME, _attention)
     AttentionMaskInterface.register(NAME, AttentionMaskInterface()["sdpa"])
     model.set_attn_implementation(NAME)
+    backbones = [part for part in model.base_model.modules() if isinstance(part, PreTrainedModel)]
     hooks = [
-        model.base_model.register_forward_pre_hook(_keep_rows_if_asked, with_kwargs=True),
+        *(part.register_forward_pre_hook(_keep_rows_if_asked, with_kwargs=True) for part in backbones),
         *(layer.register_forward_pre_hook(_enter_layer, with_kwargs=True) for layer in layers),
         layers[0].register_forward_pre_hook(_flatten, with_kwargs=True),
         layers[-1].register_forward_hook(_unflatten, with_kwargs=True),
     ]
 
-    vars(layers)[NAME] = True
+    vars(layers)[HOOKED] = True
 
     def undo() -> None:
-        del vars(layers)[NAME]
+        del vars(layers)[HOOKED]
         model.set_attn_implementation("sdpa")
         for hook in hooks:
             hook.remove()

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import datasets
+import numpy as np
 from transformers.trainer_pt_utils import LayerWiseDummyOptimizer
 from transformers.trainer_utils import RemoveColumnsCollator
 from transformers.training_args import OptimizerNames
@@ -14,6 +15,8 @@ from transformers.training_args import OptimizerNames
 from .. import anatomy
 from ..batching import batches
 from ..batching.loaders import Buckets, EvalLoader, TrainLoader
+from ..collate import Inputs
+from ..data import rows
 from ..data.rows import Rows
 from ..errors import UserError
 from ..storage import weights
@@ -43,6 +46,17 @@ def eval_loader(trainer: "Trainer", dataset: Rows) -> EvalLoader:
     )
     loader.in_lockstep, loader.all_columns, loader.costs = trainer.is_fsdp_enabled, dataset, _costs(trainer)
     return loader
+
+
+def padded_sample(trainer: "Trainer") -> Inputs | None:
+    """A batch of two short rows of different lengths, if the data has such rows at hand."""
+    data = trainer.eval_dataset if trainer.train_dataset is None else trainer.train_dataset
+    data = next(iter(data.values())) if isinstance(data, dict) else data
+    if data is None or rows.is_stream(data):
+        return None
+    data, collate = _without_unused_columns(trainer, data)
+    numbers = np.unique(rows.lengths(data), return_index=True)[1][:2].tolist()
+    return dict(collate(rows.fetch(data, numbers))) if len(numbers) == 2 else None
 
 
 def updates_in_backward(trainer: "Trainer") -> bool:

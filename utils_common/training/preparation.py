@@ -15,6 +15,7 @@ from transformers.trainer_utils import align_special_tokens
 from .. import lora, private
 from ..batching import flat
 from ..collate import Inputs, PadCollator, to_device
+from ..console import log
 from ..data import rows
 from ..distributed import ranks
 from ..errors import UserError
@@ -160,16 +161,32 @@ class Preparation:
         if DebugOption.UNDERFLOW_OVERFLOW in args.debug:
             DebugUnderflowOverflow(model)
 
+    def check_flat_loss(self) -> None:
+        """Try the Trainer's own loss on two short rows of its data, before the model is wrapped."""
+        trainer = self.trainer
+        if not self.is_flat or self.done or (batch := feeding.padded_sample(trainer)) is None:
+            return
+
+        def loss(is_flat: bool) -> torch.Tensor:
+            self.is_flat = is_flat
+            inputs = self.begin_pass(batch, next(trainer.model.parameters()).device)
+            return trainer.compute_loss(trainer.model, inputs, num_items_in_batch=trainer.divisor(inputs))
+
+        self.is_flat = probes.loss_is_unchanged(trainer.model, loss)
+        if not self.is_flat:
+            log.info("Passes: padded after all, as this loss comes out differently on flat ones")
+
     def describe_passes(self) -> str:
         if self.is_flat:
             return "flat, on real tokens only"
         return "padded" if self.traits.takes_padding else "unpadded, as this model needs"
 
-    def begin_pass(self, inputs: Inputs) -> Inputs:
+    def begin_pass(self, inputs: Inputs, device: torch.device | None = None) -> Inputs:
         """From here on, CUDA graphs may overwrite all that the last pass returned."""
         if self.is_compiled:
             torch.compiler.cudagraph_mark_step_begin()
-        moved, mask = to_device(inputs, self.args.device), inputs.get("attention_mask")
+        device = device or self.args.device
+        moved, mask = to_device(inputs, device), inputs.get("attention_mask")
         self._planned = None
         # It is made from the CPU's mask, so that no GPU has to wait for it.
         if (
@@ -178,7 +195,7 @@ class Preparation:
             and mask.ndim == 2
             and (plan := flat.plan_for(mask, self.is_compiled))
         ):
-            self._planned = moved["attention_mask"], flat.Plan(**to_device(plan._asdict(), self.args.device))
+            self._planned = moved["attention_mask"], flat.Plan(**to_device(plan._asdict(), device))
         return moved
 
     def flat_keywords(self, inputs: Inputs) -> dict[str, flat.Plan]:

@@ -153,6 +153,8 @@ def try_flat_passes(model: nn.Module) -> bool:
     layers = flat.layers_of(inner)
     if layers is None or any(_has_setting(inner, name) for name in AGAINST_FLAT_PASSES):
         return False
+    if getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False):  # it lengthens rows
+        return False
     if flat.is_installed(layers):  # by an earlier Trainer
         return True
     with _probing(inner), ExitStack() as on_doubt, suppress(Exception):  # a model may fail in any way
@@ -184,6 +186,18 @@ def _in_one_sequence(model: PreTrainedModel, layers: nn.ModuleList, rows: list[T
     if seen != [1]:
         raise LookupError("the model does not hand the plan to its layers")
     return [line[: row.shape[1]] for line, row in zip(hidden, rows, strict=True)]
+
+
+@torch.no_grad()
+def loss_is_unchanged(model: nn.Module, loss: Callable[[bool], Tensor]) -> bool:
+    """Whether `loss(is_flat)` is the same either way. An edited one may look inside the layers."""
+    inner, losses = weights.core(model), []
+    with _probing(model), torch.compiler.set_stance("force_eager"), suppress(Exception):
+        for is_flat in (False, True):
+            torch.manual_seed(0)
+            losses.append(loss(is_flat))
+        return not _differ(losses[0], losses[1], _is_half(inner))
+    return False
 
 
 def _sparse_parts(model: nn.Module) -> list[PreTrainedModel]:
