@@ -11,6 +11,7 @@ import transformers
 from utils_common import Trainer
 from utils_common.console import peak_memory_mb
 from utils_common.storage.weights import core
+from utils_common.training import agreement
 
 from . import baselines
 from .jobs import Job, Run
@@ -94,6 +95,8 @@ def _targets(row: dict) -> int:
 def measure(run: Run, side: str) -> dict[str, Any]:
     start = _now()
     trainer = build_everyrank(run) if side == "everyrank" else baselines.build(run, side)
+    if side == "everyrank":
+        agreement.on_model(trainer)  # checks that a run makes once, however long it is
     start_up, model = _now() - start, core(trainer.model)
     dataset = trainer.train_dataset if run.job.trains else trainer.eval_dataset
     lengths = [

@@ -145,7 +145,7 @@ class Resampled:
                 (np.arange(self.rows),),
                 lambda drawn: score(np.bincount(drawn, minlength=self.rows).astype(float)),
                 n_resamples=RESAMPLES,
-                batch=1,
+                batch=max(1, 1_000_000 // self.rows),
                 vectorized=False,
                 confidence_level=LEVEL,
                 method="percentile",
