@@ -28,7 +28,7 @@ def parse() -> argparse.Namespace:
     )
     parser.add_argument("jobs", nargs="*", default=list(JOBS), help=f"any of {', '.join(JOBS)}")
     parser.add_argument("--data", type=Path, default=os.getenv("EVERYRANK_DATA"), help="the data folder")
-    parser.add_argument("--repeats", type=int, default=3, help="turns for each side")
+    parser.add_argument("--repeats", type=int, default=2, help="turns for each side")
     parser.add_argument("--scale", type=float, default=1, help="times the usual rows; try 50 on a GPU")
     parser.add_argument("--threads", type=int, default=1, help="CPU threads for each side")
     parser.add_argument("--bf16", action="store_true", help="mixed precision on all sides")
