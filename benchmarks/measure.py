@@ -106,9 +106,12 @@ def measure(run: Run, side: str) -> dict[str, Any]:
     with torch.no_grad():  # the first pass reads the weights from disk
         model.eval()(torch.tensor([dataset[0]["input_ids"][:32]], device=model.device))
     padded: list[int] = []
-    _weight_layers(model)[0].register_forward_pre_hook(
-        lambda _, given: padded.append(given[0][..., 0].numel())
-    )
+
+    def count_positions(layer: torch.nn.Module, given: tuple) -> None:
+        if layer.training == run.job.trains:  # not a probe's pass, before the first step
+            padded.append(given[0][..., 0].numel())
+
+    _weight_layers(model)[0].register_forward_pre_hook(count_positions)
     targets = sum(_targets(row) for row in dataset) if run.job.task == "clm" else 0
     if run.job.trains:
         for part in model.modules():

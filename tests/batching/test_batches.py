@@ -16,8 +16,9 @@ def test_a_split_step_holds_each_row_once_within_the_batch_size():
 
 
 def test_a_cpu_splits_an_uneven_step_and_a_gpu_only_a_large_one():
-    uneven = [10, 100] * 16
+    uneven = [5, 60] * 16
     assert [len(part) for part in batches.split_step(uneven, 1, 32, batches.CPU)] == [16, 16]
+    assert [len(part) for part in batches.split_step([128] * 16, 1, 32, batches.CPU)] == [8, 8]
     assert len(batches.split_step(uneven, 1, 32, batches.GPU)) == 1
     assert len(batches.split_step([100, 2000] * 16, 1, 32, batches.GPU)) == 2
 

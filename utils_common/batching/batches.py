@@ -37,7 +37,7 @@ class PassCosts:
         return max(1, int((self.tokens(widths) <= (tokens or self.max_tokens)).sum()))
 
 
-CPU = PassCosts(pass_cost=64, busy_tokens=1024, max_tokens=2048)
+CPU = PassCosts(pass_cost=64, busy_tokens=1024, max_tokens=1024)
 GPU = PassCosts(pass_cost=8192, busy_tokens=4096)  # a smaller training pass would not fill the device
 WHOLE_BATCHES = PassCosts(pass_cost=1e12)
 
