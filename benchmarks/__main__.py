@@ -66,9 +66,8 @@ def take_turns(name: str, options: argparse.Namespace, scratch: Path) -> Measure
             measurements[side].append(go(*way))
     if job.trains:  # dropout's noise would hide a difference, so the scores come from a short go without it
         for side, (program, ranks, threads, _share) in sides.items():
-            measurements[side][0]["scores"] = go(program, ranks, threads, CHECK_SHARE / options.scale, False)[
-                "scores"
-            ]
+            check = go(program, ranks, threads, CHECK_SHARE / options.scale, dropout=False)
+            measurements[side][0]["scores"] = check["scores"]
     return measurements
 
 

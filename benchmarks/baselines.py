@@ -66,12 +66,8 @@ def _qa(run: Run, tokenizer: Any, padding: str | bool) -> Prepared:
                         text = rows[number]["context"][spans[first][0] : spans[last][1]]
                         best[number] = max(best[number], (start_logits[first] + end_logits[last], text))
         golds = [[answer["text"] for answer in row["answers"]] for row in rows]
-        return {
-            "f1": 100
-            * float(
-                np.mean([match(text, gold, False)[1] for (_, text), gold in zip(best, golds, strict=True)])
-            )
-        }
+        f1 = [match(text, gold, False)[1] for (_, text), gold in zip(best, golds, strict=True)]
+        return {"f1": 100 * float(np.mean(f1))}
 
     return transformers.AutoModelForQuestionAnswering, features, score
 

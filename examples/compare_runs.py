@@ -99,11 +99,8 @@ def main() -> None:
     pairs = paired_sets(flags.a, flags.b)
     found = {key: result for pair in pairs for key, result in compare(*pair).items()}
     if flags.json:
-        print(
-            json.dumps(
-                {key: {n: found[key][n] for n in ("difference", "low", "high")} for key in found}, indent=2
-            )
-        )
+        gains = {key: {name: found[key][name] for name in ("difference", "low", "high")} for key in found}
+        print(json.dumps(gains, indent=2))
         return
     lines: list[list[object]] = [["metric", "A", "B", "B - A", "95% interval", "verdict"]]
     for key, result in found.items():

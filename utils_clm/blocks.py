@@ -60,20 +60,16 @@ def make_blocks(
 
 def unit_of(corpus: Corpus) -> str:
     """What may count as independent. A few long documents are cut into runs, like one text."""
-    return (
-        "document"
-        if corpus.rows_are_documents and (corpus.size or FEWEST_DOCUMENTS) >= FEWEST_DOCUMENTS
-        else "run"
-    )
+    has_many = not corpus.size or corpus.size >= FEWEST_DOCUMENTS
+    return "document" if corpus.rows_are_documents and has_many else "run"
 
 
 def _stored(
     cache: Cache, corpus: Corpus, tokenize: Callable, settings: dict, shape: dict
 ) -> datasets.Dataset:
     tokens = cache.map(tokenize, cache.rows(_pieces, PIECES, corpus=corpus), **settings)
-    features = block_features(settings["tokenizer"]) | dict.fromkeys(
-        added_columns(tokens.column_names), NUMBERS
-    )
+    features = block_features(settings["tokenizer"])
+    features |= dict.fromkeys(added_columns(tokens.column_names), NUMBERS)
     features |= dict.fromkeys((UNIT, TOKEN_BYTES) if shape["by"] else (), TOKENS)
     return cache.rows(_blocks, datasets.Features(features), tokens=tokens, **shape)
 
@@ -90,12 +86,8 @@ def _pieces(notes: list[str], corpus: Corpus) -> Iterator[dict]:
 def _blocks(
     notes: list[str], tokens: datasets.Dataset, size: int, stride: int, by: str | None
 ) -> Iterator[dict]:
-    return pack(
-        (row for batch in tokens.with_format("numpy").iter(batch_size=16) for row in _as_rows(batch)),
-        size,
-        stride,
-        by,
-    )
+    pieces = (row for batch in tokens.with_format("numpy").iter(batch_size=16) for row in _as_rows(batch))
+    return pack(pieces, size, stride, by)
 
 
 def _as_rows(batch: dict[str, list]) -> Iterator[dict]:

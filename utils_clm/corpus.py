@@ -59,10 +59,8 @@ class Corpus:
         if self.column is None:
             texts = (part for lines in self._chosen_lines() for part, _ in lines)
         else:
-            texts = (
-                text
-                for text, _ in islice(self._documents(BadRows(self.skip_bad_rows)), self.start, self.stop)
-            )
+            documents = islice(self._documents(BadRows(self.skip_bad_rows)), self.start, self.stop)
+            texts = (text for text, _ in documents)
         return (row_key(text) for text in texts if text.strip())
 
     def pieces(self, bad_rows: BadRows | None = None) -> Iterator[Piece]:

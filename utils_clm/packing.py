@@ -117,11 +117,8 @@ def pack(
         new |= {name: np.asarray(piece[name], dtype=np.float32) for name in added_columns(piece)}
         if by:
             documents, ends = documents + piece["rows"], passed + new["bytes"].cumsum()
-            new[UNIT] = (
-                np.full(len(ends), documents - 1)
-                if by == "document"
-                else np.maximum(ends - 1, 0) // RUN_BYTES
-            )
+            runs = np.maximum(ends - 1, 0) // RUN_BYTES
+            new[UNIT] = np.full(len(ends), documents - 1) if by == "document" else runs
             passed += int(new["bytes"].sum())
         waiting = {name: np.concatenate([waiting.get(name, part[:0]), part]) for name, part in new.items()}
         rows += int(piece["rows"])

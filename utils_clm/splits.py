@@ -52,10 +52,8 @@ def find_corpora(
 
     corpora = {}
     for split, source in found.items():
-        corpus, limit = (
-            _recognised(source, data_args, is_test=split == "test"),
-            sources.row_limit(split, data_args),
-        )
+        corpus = _recognised(source, data_args, is_test=split == "test")
+        limit = sources.row_limit(split, data_args)
         corpus = _surveyed(corpus if holds_out else replace(corpus, stop=limit), cache)
         start, stop = 0, corpus.stop
         if holds_out and split != "test":

@@ -98,14 +98,8 @@ class ClmTrainer(Trainer):
             head = core(model).get_output_embeddings()
 
             def summed_loss(hidden: Tensor) -> Tensor:
-                scored = (
-                    hidden[counted],
-                    head.weight,
-                    linear_part(head).bias,
-                    targets[counted],
-                    shares[counted],
-                )
-                return SummedLoss.apply(*scored).view(1, 1, 1)
+                layer, wanted = (head.weight, linear_part(head).bias), (targets[counted], shares[counted])
+                return SummedLoss.apply(hidden[counted], *layer, *wanted).view(1, 1, 1)
 
             with replaced(head, summed_loss):
                 return model(**self.model_inputs(inputs)).logits.sum() / count
@@ -142,20 +136,18 @@ class ClmTrainer(Trainer):
         last, self._scored = self._scored, None
         if last is None or last.loss is not loss or last.model is not model:
             return None
-        return (
-            last.scores
-            if all(torch.equal(last.inputs[name], inputs[name]) for name in ("input_ids", "labels"))
-            else None
-        )
+        is_same = all(torch.equal(last.inputs[name], inputs[name]) for name in ("input_ids", "labels"))
+        return last.scores if is_same else None
 
     def prediction_step(
         self, model: nn.Module, inputs: Inputs, prediction_loss_only: bool, **_: object
     ) -> tuple:
         """The loss is `compute_loss`'s. The sums, and so the perplexity, are always the plain ones."""
-        given = {name: value.clone() if torch.is_tensor(value) else value for name, value in inputs.items()}
-        given |= {
-            name: inputs[name] for name in inputs.keys() & {"attention_mask"}
-        }  # it stands for the flat plan
+        # A loss may change its inputs in place. The mask is not copied, as it stands for the flat plan.
+        given = {
+            name: value.clone() if torch.is_tensor(value) and name != "attention_mask" else value
+            for name, value in inputs.items()
+        }
         loss = self.compute_loss(model, given, num_items_in_batch=self.divisor(inputs))
         if prediction_loss_only:
             return loss, None, None
@@ -163,18 +155,18 @@ class ClmTrainer(Trainer):
         known = self._known_scores(loss, model, inputs)
         scores = self._token_scores(model, inputs) if known is None else known
         losses, predicted = scores[..., 0], scores[..., 1].long()
+        is_scored = targets != IGNORE
+        plain_loss = losses.contiguous().sum() / is_scored.sum().clamp(min=1)
         sums = {
             "loss": losses.sum(dim=1),
-            "tokens": (targets != IGNORE).sum(dim=1),
+            "tokens": is_scored.sum(dim=1),
             "correct": (predicted == targets).sum(dim=1),
-            "is_the_loss": (
-                loss == losses.contiguous().sum() / (targets != IGNORE).sum().clamp(min=1)
-            ).expand(len(losses)),
+            "is_the_loss": (loss == plain_loss).expand(len(losses)),
             "bytes": inputs["bytes"],
             "rows": inputs["rows"],
         }
         if UNIT in inputs:
-            sums |= sums_by_unit(inputs, losses, predicted == targets, targets != IGNORE)
+            sums |= sums_by_unit(inputs, losses, predicted == targets, is_scored)
         if self.keep_tokens:
             return loss, sums | {"predicted": predicted}, targets
         return loss, sums, sums["tokens"]

@@ -63,6 +63,7 @@ class Cache:
             )
             names = user_columns.names_in(cell for part in packed for cell in part.unique().to_pylist())
             spans = datasets.Dataset.from_list(_spans(table))
+            workers = min(self.workers, len(spans))
 
             def convert(span: dict) -> object:
                 rows = table[span["start"][0] : span["stop"][0]]
@@ -73,7 +74,7 @@ class Cache:
                 batched=True,
                 batch_size=1,
                 remove_columns=spans.column_names,
-                num_proc=min(self.workers, len(spans)) if min(self.workers, len(spans)) > 1 else None,
+                num_proc=workers if workers > 1 else None,
                 cache_file_name=str(folder / "rows.arrow"),
                 new_fingerprint="unused",
                 desc="Tokenising",

@@ -44,9 +44,8 @@ def dry_run(trainer: Trainer, features: dict[str, rows.Rows]) -> None:
     unscored = ("train", "test") if trainer.predicts_next_token else ("train",)
     if scored := next((split for split in features if split not in unscored), None):
         batch = rows.head(features[scored], args.per_device_eval_batch_size)
-        report[f"loss of one {scored} batch"] = (trainer.predict(batch).metrics or {}).get(
-            "test_loss", "no labels"
-        )
+        metrics = trainer.predict(batch).metrics or {}
+        report[f"loss of one {scored} batch"] = metrics.get("test_loss", "no labels")
     trainer.save_model()
     report["peak memory of a rank"] = f"{max(ranks.gather(peak_memory_mb(args.device))):,.0f} MB"
     log_table("Dry run", report)

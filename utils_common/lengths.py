@@ -37,9 +37,8 @@ def as_served(tokenizer: Any) -> Iterator[None]:
 
 def forget(tokenizer: Tokenizer) -> None:
     """Give a loaded tokenizer its own limit back, so that a run can ask for longer rows than the last."""
-    tokenizer.model_max_length = tokenizer.init_kwargs.pop(KEY, {}).get(
-        "model_max_length", tokenizer.model_max_length
-    )
+    saved = tokenizer.init_kwargs.pop(KEY, {})
+    tokenizer.model_max_length = saved.get("model_max_length", tokenizer.model_max_length)
 
 
 def saved_with(flags: Mapping[str, Any]) -> dict[str, int]:

@@ -16,21 +16,9 @@ USAGE = "%(prog)s [SETTINGS.json | SETTINGS.yaml] [--flag value ...]"
 # In the order in which a command is usually written. A script shows the twenty that it has.
 USUAL = (
     *("model_name_or_path", "train_file", "validation_file", "test_file", "dataset_name"),
-    *(
-        "max_train_samples",
-        "max_eval_samples",
-        "do_train",
-        "do_eval",
-        "do_predict",
-        "output_dir",
-        "overwrite_output_dir",
-    ),
-    *(
-        "max_seq_length",
-        "block_size",
-        "per_device_train_batch_size",
-        "gradient_accumulation_steps",
-    ),
+    *("max_train_samples", "max_eval_samples", "do_train", "do_eval", "do_predict"),
+    *("output_dir", "overwrite_output_dir"),
+    *("max_seq_length", "block_size", "per_device_train_batch_size", "gradient_accumulation_steps"),
     *("learning_rate", "num_train_epochs", "eval_strategy", "bf16", "dry_run"),
 )
 GROUP_TITLES = {DataArguments: "Data", ModelArguments: "Model", MetricArguments: "Evaluation"}

@@ -84,11 +84,8 @@ def pick_columns(
     task = data_args.task
 
     label = _named_label(names, data_args, earlier)
-    tags = (
-        tuple(map(column_key, _label_names(data_args)))
-        if label is None and len(_label_names(data_args)) > 1
-        else ()
-    )
+    named = tuple(map(column_key, _label_names(data_args)))
+    tags = named if label is None and len(named) > 1 else ()
     if not set(tags) <= set(names):
         if needs_label:
             raise UserError(f"--label_column_name names a column that is not there: {found}.")
@@ -108,12 +105,8 @@ def pick_columns(
             raise UserError(f"{found}. Say which hold the text, with --text_column_names.{no_header}")
 
     rest = [name for name in free if name not in texts]
-    if (
-        label is None
-        and needs_label
-        and len(rest) == 1
-        and not (data_args.label_column_name or earlier or task)
-    ):
+    is_named_elsewhere = data_args.label_column_name or earlier or task
+    if label is None and needs_label and len(rest) == 1 and not is_named_elsewhere:
         label = rest[0]
     if label is None and needs_label:
         raise UserError(f"{found}. Say which holds the label, with --label_column_name.{no_header}")

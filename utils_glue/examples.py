@@ -143,11 +143,8 @@ def _without_totals(rows: Iterator[Row], columns: Columns, bad_rows: BadRows) ->
     total = 0.0
     for row in rows:
         value = _number(str(row.cells.get(columns.label or ""))[:100]) or 0
-        if (
-            value
-            and math.isclose(value, total)
-            and str(row.cells.get(columns.texts[0])).strip().lower() in ("total", "sum")
-        ):
+        is_the_sum = value and math.isclose(value, total)
+        if is_the_sum and str(row.cells.get(columns.texts[0])).strip().lower() in ("total", "sum"):
             bad_rows.report(row.bad("this looks like a spreadsheet's row of totals"))
         else:
             total += value

@@ -86,9 +86,7 @@ def shortened(texts: list[list[str]], tokenizer: PreTrainedTokenizerBase, max_le
         cut[longer] = beginning(whole[longer], max(2 * max_length, count(cut[1 - longer])))
         return cut
 
-    if (
-        tokenizer.truncation_side != "right"
-        or max(map(len, chain(*texts))) <= 4 * CHARACTERS_A_TOKEN * max_length
-    ):
+    are_short = max(map(len, chain(*texts))) <= 4 * CHARACTERS_A_TOKEN * max_length
+    if are_short or tokenizer.truncation_side != "right":
         return texts
     return [list(column) for column in zip(*map(row, *texts), strict=True)]

@@ -238,27 +238,24 @@ def _check(table: Dataset, split: str, labels: Labels, data_args: GlueDataArgume
     for number, cell in enumerate(table["label"][:]):
         if (label := next((label for label in _each(cell) if label in unknown), None)) is None:
             good.append(number)
-        elif labels.names is None:
-            bad_rows.report(
-                BadRow(f"{place_of(table, number)}: the label {label!r} is not a number, such as 1234.5.")
-            )
         else:
-            hint = (
-                "--do_regression takes scores"
-                if "." in label
-                else "--labels gives other names and their order"
-            )
-            hint = "--label_separator splits tags" if set(label) & set(tags.SEPARATORS) else hint
-            bad_rows.report(
-                BadRow(
-                    f"{place_of(table, number)}: the label {label!r} is not among {first_few(labels.names)} "
-                    f"({hint})."
-                )
-            )
+            bad_rows.report(BadRow(f"{place_of(table, number)}: {_why_unknown(label, labels)}."))
     log.info(bad_rows.summary()[0])
     if not good:
         raise UserError(f"No {split} row has a label that the model knows.")
     return table.select(good, keep_in_memory=True)
+
+
+def _why_unknown(label: str, labels: Labels) -> str:
+    if labels.names is None:
+        return f"the label {label!r} is not a number, such as 1234.5"
+    if set(label) & set(tags.SEPARATORS):
+        hint = "--label_separator splits tags"
+    elif "." in label:
+        hint = "--do_regression takes scores"
+    else:
+        hint = "--labels gives other names and their order"
+    return f"the label {label!r} is not among {first_few(labels.names)} ({hint})"
 
 
 def _refuse_ambiguous_commas(table: Dataset, found: list[str]) -> None:

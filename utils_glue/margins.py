@@ -30,9 +30,8 @@ def measures(rows: Evidence) -> dict[str, Measure]:
 
 def _f1s(rows: Evidence) -> dict[str, Score]:
     def by_class(column: list[list[int]]) -> sparse.csr_array:
-        places = np.array([(one, row) for row, ids in enumerate(column) for one in ids], dtype=int).reshape(
-            -1, 2
-        )
+        pairs = [(one, row) for row, ids in enumerate(column) for one in ids]
+        places = np.array(pairs, dtype=int).reshape(-1, 2)
         return sparse.csr_array((np.ones(len(places)), places.T), shape=(rows.facts["classes"], len(column)))
 
     true, said = by_class(rows.columns["true"]), by_class(rows.columns["said"])

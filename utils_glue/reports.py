@@ -136,33 +136,20 @@ def report_evaluation(
     if output.predictions is None or not trainer.is_world_process_zero():
         return
     write_rows(trainer, split, table, output, labels)
-    (prefix, suffix), true, predicted = (
-        splits.affixes(split),
-        output.label_ids,
-        decide(output.predictions, labels),
-    )
+    prefix, suffix = splits.affixes(split)
+    true, predicted = output.label_ids, decide(output.predictions, labels)
     if labels.names and not labels.are_tags:
         _show_confusion(trainer, tag_of(f"{prefix}_confusion_matrix{suffix}"), true, predicted, labels.names)
     badness = _badness(output, labels) * (predicted != true).reshape(len(true), -1).any(axis=1)
     worst = [
         int(number) for number in np.argsort(-badness, kind="stable")[:MISTAKES_SHOWN] if badness[number]
     ]
-    mistakes = [
-        (
-            row["id"],
-            " / ".join(filter(None, (row["text"], row["text_pair"])))[:500],
-            label,
-            guess,
-            f"{bad:.3f}",
-        )
-        for row, label, guess, bad in zip(
-            (table[number] for number in worst),
-            in_words(true[worst], labels),
-            in_words(predicted[worst], labels),
-            badness[worst],
-            strict=True,
-        )
-    ]
+    wanted, said = in_words(true[worst], labels), in_words(predicted[worst], labels)
+    mistakes = []
+    for number, label, guess in zip(worst, wanted, said, strict=True):
+        row = table[number]
+        text = " / ".join(filter(None, (row["text"], row["text_pair"])))
+        mistakes.append((row["id"], text[:500], label, guess, f"{badness[number]:.3f}"))
     header = ("id", "text", "label", "prediction", "1 - p(label)" if labels.names else "error")
     trainer.board.add_table(
         tag_of(f"{prefix}_worst_mistakes{suffix}"), header, mistakes, trainer.state.global_step

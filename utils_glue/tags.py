@@ -52,8 +52,7 @@ def joined(labels: list[str]) -> tuple[str, str] | None:
                 return label, separator
     whole = {label.casefold() for label in labels}
     for separator, label in product(WORD_SEPARATORS, labels):
-        if separator in label and whole.issuperset(
-            part.strip() for part in label.casefold().split(separator)
-        ):
+        words = [word.strip() for word in label.casefold().split(separator)]
+        if len(words) > 1 and whole.issuperset(words):
             return label, separator
     return None

@@ -47,9 +47,8 @@ def tune(
     logits, true = (
         np.concatenate(parts) for parts in zip(*(one[:2] for one in outputs.values()), strict=True)
     )
-    chosen = dict(
-        zip(labels.names or (), best_thresholds(probabilities_of(logits, labels), true > 0), strict=True)
-    )
+    best = best_thresholds(probabilities_of(logits, labels), true > 0)
+    chosen = dict(zip(labels.names or (), best, strict=True))
     setattr(weights.core(trainer.model).config, THRESHOLDS, chosen)
     keys = sorted({key for split in outputs for key in data_args.rows_used[split][KEY][:]})
     trainer.checkpointer.companions[TUNED_ON] = {"rows": keys}

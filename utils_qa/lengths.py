@@ -35,10 +35,8 @@ def without_misfits(windows: Rows, data_args: QaDataArguments) -> Rows:
 
 
 def count_long_answers(what: str, windows: Rows, data_args: QaDataArguments) -> None:
-    lengths, limit = (
-        [tokens for tokens in _note(windows, ANSWER_TOKENS) if tokens],
-        data_args.max_answer_length,
-    )
+    lengths = [tokens for tokens in _note(windows, ANSWER_TOKENS) if tokens]
+    limit = data_args.max_answer_length
     if too_long := sum(tokens > limit for tokens in lengths):
         log.warning(
             f"{too_long:,} of {len(lengths):,} {what} answers have more than {limit} tokens, so no "

@@ -106,9 +106,8 @@ def _read(
             question |= {LINE: row.line_or_place, ARTICLE: _article(row)}
             yield question | {user_columns.PACKED: user_columns.pack(row, OURS)}
     counts["empty rows get no prediction"] = bad_rows.empty if split == "test" else 0
-    notes += [
-        f"{source.name}: {count:,} {what}." for what, count in counts.items() if count
-    ] + bad_rows.summary()
+    notes += [f"{source.name}: {count:,} {what}." for what, count in counts.items() if count]
+    notes += bad_rows.summary()
 
 
 def _article(row: Row) -> str | None:

@@ -34,11 +34,8 @@ def answer(
             count_long_answers(split, windows[split], trainer.data_args)
         output = trainer.predict(windows[split], metric_key_prefix=prefix)
         write_predictions(trainer, prefix, questions[split], output)
-        if (
-            output.predictions is not None
-            and output.label_ids is not None
-            and trainer.is_world_process_zero()
-        ):
+        is_scored = output.predictions is not None and output.label_ids is not None
+        if is_scored and trainer.is_world_process_zero():
             said = [prediction.text for prediction in output.predictions]
             rows = evidence_of(split, questions[split], said, trainer.data_args.version_2_with_negative)
             trainer.output.write_intervals(rows, measures(rows), output.metrics)

@@ -75,11 +75,8 @@ class QaTrainer(Trainer):
         if prediction_loss_only:
             return loss, None, None
         limits = self.data_args.n_best_size, self.data_args.max_answer_length
-        return (
-            loss,
-            best_spans(outputs.start_logits.float(), outputs.end_logits.float(), inputs, *limits),
-            None,
-        )
+        spans = best_spans(outputs.start_logits.float(), outputs.end_logits.float(), inputs, *limits)
+        return loss, spans, None
 
     def post_process(
         self, dataset: Dataset, predictions: dict, labels: None

@@ -144,9 +144,8 @@ def _window_positions(sides: list[int | None], windowing: Windowing) -> list[lis
     """For each window, the positions that it keeps of the whole encoded pair."""
     question = [position for position, side in enumerate(sides) if side == 0]
     context = [position for position, side in enumerate(sides) if side == 1]
-    frame = [position for position, side in enumerate(sides) if side is None] + question[
-        : windowing.max_question
-    ]
+    special = [position for position, side in enumerate(sides) if side is None]
+    frame = special + question[: windowing.max_question]
     room = windowing.length - len(frame)
     starts = range(0, max(len(context) - windowing.stride, 1), room - windowing.stride)
     return [sorted(frame + context[start : start + room]) for start in starts]

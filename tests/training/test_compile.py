@@ -26,8 +26,8 @@ def count_graphs(folder):
     trainer = tiny.trainer(
         folder, trainer={"train_dataset": data}, num_train_epochs=1, torch_compile_backend="eager"
     )
-    plain_count = trainer.count_targets  # it sees each batch, outside the compiled code
-    trainer.count_targets = lambda inputs: shapes.add(inputs["input_ids"].shape) or plain_count(inputs)
+    begin = trainer.preparation.begin_pass  # it sees each batch, outside the compiled code
+    trainer.preparation.begin_pass = lambda inputs: shapes.add(inputs["input_ids"].shape) or begin(inputs)
     trainer.train()
     trainer.evaluate(data)
     return torch._dynamo.utils.counters["stats"]["unique_graphs"], shapes

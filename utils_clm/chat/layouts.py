@@ -127,9 +127,8 @@ class Conversations:
         return islice(self._good_rows(bad_rows), self.start, self.stop)
 
     def _good_rows(self, bad_rows: BadRows) -> Iterator[Row]:
-        for row in self.source.rows(
-            [*COLUMNS, str(self.layout.prompt), str(self.layout.completion)], bad_rows
-        ):
+        known = [*COLUMNS, str(self.layout.prompt), str(self.layout.completion)]
+        for row in self.source.rows(known, bad_rows):
             if self.source.is_arrow:
                 row.cells = {name: without_nulls(value) for name, value in row.cells.items()}
             with bad_rows:
@@ -155,9 +154,8 @@ class Conversations:
         if not self.is_test and any(one["role"] == "user" and not one["content"].strip() for one in messages):
             raise row.bad("a user's message is empty")
         answers = [messages[place] for place in answer_places(messages)]
-        if not self.is_test and not (
-            answers and all(one["content"].strip() or "tool_calls" in one for one in answers)
-        ):
+        is_answered = answers and all(one["content"].strip() or "tool_calls" in one for one in answers)
+        if not self.is_test and not is_answered:
             raise row.bad("an answer is empty" if answers else "this conversation has no answer")
         return messages
 

@@ -45,10 +45,8 @@ def _message(row: Row, turn: dict) -> Message:
     speaker = str(turn.pop("role", turn.pop("from", ""))).strip().lower()
     if speaker not in ROLES:
         raise row.bad(f"the role {speaker[:40]!r} is none of system, user, assistant and tool")
-    content, calls = (
-        turn.pop("content", turn.pop("value", "")),
-        turn.pop("tool_calls", turn.pop("function_call", [])),
-    )
+    content = turn.pop("content", turn.pop("value", ""))
+    calls = turn.pop("tool_calls", turn.pop("function_call", []))
     if speaker == "function_call":
         content, calls = "", content
     if ROLES[speaker] == "tool" and not isinstance(content, str) and not _are_parts(content):
@@ -97,7 +95,5 @@ def _call(row: Row, call: object) -> dict:
 
 
 def read_tools(row: Row) -> list[dict] | None:
-    return [
-        _function(row, tool, "a tool")
-        for tool in _listed(row.cells.get("tools") or row.cells.get("functions"))
-    ] or None
+    tools = _listed(row.cells.get("tools") or row.cells.get("functions"))
+    return [_function(row, tool, "a tool") for tool in tools] or None

@@ -54,11 +54,8 @@ class Chat:
     def _turns(self, messages: list[Message], tools: list | None) -> Iterator[tuple[list[int], list[int]]]:
         places = answer_places(messages)
         if self.template is None:
-            ids, text, end = (
-                self._plain_prompt(messages, tools),
-                messages[0]["content"],
-                self.tokenizer.eos_token,
-            )
+            ids = self._plain_prompt(messages, tools)
+            text, end = messages[0]["content"], self.tokenizer.eos_token
             for place in places:
                 yield ids, self._continuation(text, messages[place]["content"].removesuffix(end) + end)
             return
@@ -115,10 +112,8 @@ class Chat:
         answer = {"role": "assistant", "content": f"{self.template.opening}Hello! How can I help you today?"}
         prompt, text = self.template.turn([*ASKED, answer], None)
         *ids, end = self._ids(prompt + text)
-        if (
-            model(input_ids=torch.tensor([ids], device=model.device)).logits[0, -1].softmax(-1)[end]
-            > LEARNT_END
-        ):
+        logits = model(input_ids=torch.tensor([ids], device=model.device)).logits[0, -1]
+        if logits.softmax(-1)[end] > LEARNT_END:
             return []
         used = str(self.tokenizer.chat_template) + prompt + text
         return [

@@ -32,10 +32,10 @@ class Plan(NamedTuple):
 
 
 def plan_for(mask: Tensor, few_sizes: bool = False) -> Plan | None:
-    """None where there is no padding to leave out."""
+    """None where there is no padding to leave out, or the mask tells more than that."""
     is_real = mask.flatten() != 0
     real = is_real.nonzero()[:, 0]
-    if len(real) in (0, len(is_real)):
+    if mask.ndim != 2 or len(real) in (0, len(is_real)):
         return None
     if few_sizes:
         step = max(1, 2 ** (len(real).bit_length() - 1) // SIZES_AN_OCTAVE)

@@ -136,9 +136,9 @@ class Loader:
         for positions in passes:
             if self.can_share is not None and len(positions) > hand:
                 taken = [places[position] for position in positions]
-                if not self.can_share(
-                    taken if self.lengths is None else rows.fetch(self.dataset, map(int, taken))
-                ):
+                if self.lengths is not None:
+                    taken = rows.fetch(self.dataset, map(int, taken))
+                if not self.can_share(taken):
                     yield from batches.chunks(positions, hand)
                     continue
             yield positions
@@ -270,9 +270,8 @@ class EvalLoader(Loader):
 
     def batches(self) -> Iterator[Batch]:
         dealt = batches.deal(self._orders(), ranks.rank(), ranks.world_size())
-        return (
-            batch for (batch,) in self._load([order._replace(is_filler=filler)] for order, filler in dealt)
-        )
+        plan = ([order._replace(is_filler=is_filler)] for order, is_filler in dealt)
+        return (batch for (batch,) in self._load(plan))
 
     def _plan(self, lengths: Lengths, places: Sequence) -> Iterator[list[int]]:
         size, grow = self.args.per_device_eval_batch_size, self.args.eval_batches_grow

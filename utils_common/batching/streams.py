@@ -13,14 +13,17 @@ from .batches import chunks
 
 SHUFFLE_ROWS = 1000
 
-Work = Callable[
-    [], list[dict]
-]  # the preprocessing of a little of the data, which is skipped by not calling it
+# The preprocessing of a little of the data, which is skipped by not calling it.
+Work = Callable[[], list[dict]]
 
 
 def reseed(*numbers: int) -> None:
     """Seed Python, NumPy and torch from a place in the run, so that no RNG state needs saving."""
     set_seed(int(np.random.SeedSequence(numbers).generate_state(1)[0]))
+
+
+def _all_but_first(results: Iterable[dict], skip: int) -> Iterator[dict]:
+    return islice(results, skip, None)
 
 
 class Mark(NamedTuple):
@@ -37,9 +40,7 @@ class ResumableStream(torch.utils.data.IterableDataset):
 
     works: Callable[[], Iterator[Work]]
     seed: int | None  # None keeps the rows in order
-    assemble: Callable[[Iterable[dict], int], Iterator[dict]] = lambda results, skip: islice(
-        results, skip, None
-    )
+    assemble: Callable[[Iterable[dict], int], Iterator[dict]] = _all_but_first
     size_of: Callable[[dict], int] = lambda result: 1
     row_size: int = 1
     epoch: int = 0

@@ -56,11 +56,8 @@ def read_csv(path: Path, layout: Layout, known: Collection[str], bad_rows: BadRo
 
     quotechar = layout.quotechar
     if quotechar is None:
-        quotechar = (
-            '"'
-            if delimiter != "\t" or not _has_quotes(path, layout) or _uses_quoting(path, records, len(names))
-            else ""
-        )
+        is_in_doubt = delimiter == "\t" and _has_quotes(path, layout)
+        quotechar = "" if is_in_doubt and not _uses_quoting(path, records, len(names)) else '"'
     yield from table_rows(path, names, records(quotechar), delimiter, bad_rows)
 
 

@@ -29,11 +29,9 @@ from .rows import Rows
 from .text_files import BadRows, kind_of, read_lines
 
 HUB_OWNERS = {"squad": "rajpurkar", "squad_v2": "rajpurkar", "glue": "nyu-mll", "wikitext": "Salesforce"}
-TABLES, JSON, TEXT = (
-    (".csv", ".tsv", ".tab"),
-    (".json", ".jsonl", ".ndjson"),
-    (".txt", ".text", ".md", ".raw"),
-)
+TABLES = (".csv", ".tsv", ".tab")
+JSON = (".json", ".jsonl", ".ndjson")
+TEXT = (".txt", ".text", ".md", ".raw")
 TEXT_PART_CHARACTERS = 1 << 16
 
 T = TypeVar("T")

@@ -28,7 +28,7 @@ class MissingColumn(UserError, KeyError):
 
 def pack(row: Row, ours: Mapping[str, str | None]) -> str:
     """`ours` maps each of the task's own columns to the file's column that it was made from, if any."""
-    others = {}
+    others: dict[str, object] = {}
     for name, value in row.cells.items():
         shown = f"file_{name}" if name in ours else name
         if name == ours.get("text") != "text":  # it is not stored twice

@@ -37,9 +37,8 @@ def all_leave(store: Store, size: int, is_willing: bool) -> bool:
     deadline = time.monotonic() + LEAVING_SECONDS
     with suppress(RuntimeError):  # the store has gone with rank 0
         is_last = is_willing and store.add("everyrank/leaving", 1) == size
-        while (
-            is_willing and not is_last and not store.check(["everyrank/left"]) and time.monotonic() < deadline
-        ):
+        must_wait = is_willing and not is_last
+        while must_wait and not store.check(["everyrank/left"]) and time.monotonic() < deadline:
             time.sleep(0.01)
         return store.compare_set("everyrank/left", "", "all" if is_last else "some") == b"all"
     return False

@@ -34,9 +34,8 @@ def pack(parcel: Path, folder: Path, names: Iterable[str]) -> None:
     for name in names:
         if name.endswith("config.json"):
             (parcel / name).parent.mkdir(parents=True, exist_ok=True)
-            (parcel / name).write_text(
-                files.to_json(_without_paths(json.loads((folder / name).read_bytes()))), "utf-8"
-            )
+            config = json.loads((folder / name).read_bytes())
+            (parcel / name).write_text(files.to_json(_without_paths(config)), "utf-8")
         else:
             owned.link(folder / name, parcel / name)
 
@@ -75,9 +74,7 @@ class Uploader:
         uploads, self.uploads = self.uploads, []
         if uploads:
             self.threads[-1].join()
-        needed = [future for future, is_replaceable in uploads[:-1] if not is_replaceable] + [
-            f for f, _ in uploads[-1:]
-        ]
+        needed = [future for future, replaceable in uploads if not replaceable or future is uploads[-1][0]]
         if error := next(filter(None, (future.exception() for future in needed)), None):
             raise UserError(
                 f"An upload failed: {error}. The model and all results are saved in the output folder. "

@@ -83,9 +83,8 @@ class Ratio:
         method, units = f"ratio, clustered by {self.by}, with Student's t", len(errors)
         if units < FEWEST_UNITS:
             return _too_few(method, units, FEWEST_UNITS)
-        margin = float(
-            stats.t.ppf((1 + LEVEL) / 2, units - 1) * np.sqrt(units / (units - 1) * (errors**2).sum())
-        )
+        standard_error = np.sqrt(units / (units - 1) * (errors**2).sum())
+        margin = float(stats.t.ppf((1 + LEVEL) / 2, units - 1) * standard_error)
         return Interval(centre - margin, centre + margin, method, units)
 
     def interval(self) -> Interval:
@@ -99,11 +98,9 @@ class Ratio:
                 self.most * (low or 0), self.most * (high or 0), f"Wilson, by {self.by}", found.units
             )
         low, high = np.clip([found.low, found.high], 0, self.most).tolist()
-        return (
-            found._replace(low=float(np.exp(low)), high=float(np.exp(high)))
-            if self.exponential
-            else found._replace(low=low, high=high)
-        )
+        if self.exponential:
+            low, high = np.exp([low, high]).tolist()
+        return found._replace(low=low, high=high)
 
     def interval_of_gain(self, other: "Ratio") -> Interval:
         before, after = (

@@ -137,10 +137,9 @@ class OutputFolder:
         if ranks.rank() != 0:
             return
         for name, measure in measures.items():
-            if math.isclose(
-                measure.value, reported.get(rows.key_of(name), math.nan), rel_tol=1e-5, abs_tol=1e-9
-            ):
-                self.intervals[rows.key_of(name)] = measure.interval()
+            key = rows.key_of(name)
+            if math.isclose(measure.value, reported.get(key, math.nan), rel_tol=1e-5, abs_tol=1e-9):
+                self.intervals[key] = measure.interval()
                 rows.metrics.append(name)
         self.evidence[rows.split], phase = rows, splits.phase_of(rows.split)
         sets = [self.evidence[split] for split in splits.in_phase(self.evidence, phase)]

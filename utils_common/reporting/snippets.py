@@ -43,18 +43,13 @@ def usage(model: torch.nn.Module, task: str | None, hub_id: str | None, length: 
     if task not in HEADS or not (model is inner or weights.is_peft(model)):
         return ""
     has_tags = inner.config.problem_type == "multi_label_classification"
-    auto, run = (
-        f"AutoModel{HEADS[task]}",
-        RUNS[task].format(length=length, all_labels=", top_k=None" if has_tags else ""),
-    )
+    auto = f"AutoModel{HEADS[task]}"
+    load = [f"model = {auto}.from_pretrained(name)"] if model is inner else _adapter_lines(inner, task, auto)
+    run = RUNS[task].format(length=length, all_labels=", top_k=None" if has_tags else "")
     lines = [
         f"name = {hub_id!r}" if hub_id else 'name = "."  # this folder',
         "tokenizer = AutoTokenizer.from_pretrained(name)",
-        *(
-            _adapter_lines(inner, task, auto)
-            if weights.is_peft(model)
-            else [f"model = {auto}.from_pretrained(name)"]
-        ),
+        *load,
         run,
     ]
     body = "\n".join(lines)
@@ -79,14 +74,10 @@ def _adapter_lines(model: PreTrainedModel, task: str, auto: str) -> list[str]:
     ]
     if model.base_model_prefix != model.base_model.base_model_prefix:  # or the backbone would start at random
         lines.append(f'model.{model.base_model_prefix} = AutoModel.from_pretrained(base, dtype="float32")')
-    stops = (
-        [f"model.generation_config.eos_token_id = {anatomy.stop_tokens(model)}"]
-        if model.can_generate()
-        else []
-    )
+    if model.can_generate():
+        lines.append(f"model.generation_config.eos_token_id = {anatomy.stop_tokens(model)}")
     return [
         *lines,
-        *stops,
         f"model.resize_token_embeddings({model.config.get_text_config().vocab_size})",
         "model = PeftModel.from_pretrained(model, name).merge_and_unload()",
     ]

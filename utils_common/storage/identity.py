@@ -37,13 +37,8 @@ WAIVABLE = {"starting weights", "model settings", "code"}
 EVALUATION = {
     *("validation data", "validation_split_name", "max_eval_samples"),
     *("eval_strategy", "eval_steps", "eval_delay"),
-    *(
-        "max_answer_length",
-        "null_score_diff_threshold",
-        "eval_stride",
-        "predict_with_generate",
-        "max_new_tokens",
-    ),
+    *("max_answer_length", "null_score_diff_threshold"),
+    *("eval_stride", "predict_with_generate", "max_new_tokens"),
 }
 # Where both sides know the model by its content, it may have moved.
 MODEL_NAMES = {"model_name_or_path", "model_revision", "config_name", "tokenizer_name"}

@@ -43,6 +43,10 @@ def _listed(listing: Path) -> list[Path]:
     return [path for path in paths if os.path.exists(path) and home in path.resolve().parents]
 
 
+def _write_list(listing: Path, paths: Collection[Path], folder: Path) -> None:
+    listing.write_text("".join(f"{path.relative_to(folder)}\n" for path in paths), "utf-8")
+
+
 def claim(folder: Path, path: Path) -> None:
     """Make room for `path`, and list it as ours."""
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -95,9 +99,7 @@ def set_aside(
                 for file in files.files_in(path) if path.is_dir() else [path]:
                     link(file, stage / file.relative_to(folder))
             if replaced:
-                (stage / REPLACED).write_text(
-                    "".join(f"{path.relative_to(folder)}\n" for path in replaced), "utf-8"
-                )
+                _write_list(stage / REPLACED, replaced, folder)
             place.parent.mkdir(exist_ok=True)
             stage.rename(place)
         files.sync(place, place.parent)
@@ -105,9 +107,7 @@ def set_aside(
             _remove(path, folder)
         # From now on, a file that someone else puts under one of these names is theirs.
         with files.staging(folder) as stage:
-            (stage / MANIFEST).write_text(
-                "".join(f"{path.relative_to(folder)}\n" for path in claimed(folder)), "utf-8"
-            )
+            _write_list(stage / MANIFEST, claimed(folder), folder)
             (stage / MANIFEST).replace(folder / MANIFEST)
     log.info(
         f"Moved {first_few([path.name for path in dict.fromkeys([*replaced, *paths])], 6)} to {place}: {why}."

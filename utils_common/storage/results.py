@@ -71,9 +71,8 @@ def make_room(folder: Path, model: str, phases: Collection[str]) -> dict:
     kept = {}
     if record is not None:
         settings = [files.read_json(path) for path in folder.glob("eval_settings.json")]
-        own = {name: value for name, value in record.items() if name != "kept"} | {
-            "settings": next(iter(settings), {})
-        }
+        own = {name: value for name, value in record.items() if name != "kept"}
+        own["settings"] = next(iter(settings), {})
         kept = record.get("kept", {}) | dict.fromkeys(record.get("phases", ()), own)
     set_aside(folder, phases, "newer results take their place")
     return {phase: facts for phase, facts in kept.items() if phase not in phases}

@@ -114,9 +114,8 @@ def check_resumable(folder: Path, name: Path, identity: Identity) -> dict:
     """The index of the checkpoint in `folder`, which is empty if another program wrote it."""
     index = checkpoints.read_index(folder) or {}
     same_length = all(index.get("identity", {}).get(key) == identity[key] for key in RUN_LENGTH)
-    if not (folder / checkpoints.OPTIMIZER).exists() and not (
-        checkpoints.ends_its_run(folder) and same_length
-    ):
+    has_no_step_left = checkpoints.ends_its_run(folder) and same_length
+    if not (folder / checkpoints.OPTIMIZER).exists() and not has_no_step_left:
         raise UserError(f"{name} has no optimiser state. To start from it, give it as --model_name_or_path.")
     if changes := differences(index.get("identity", {}), identity, ignore=RUN_LENGTH | WAIVABLE):
         raise UserError(

@@ -26,9 +26,7 @@ class Checkpointer:
         self.trainer, self.args = trainer, trainer.args
         self.resumable_step: int | None = None  # of the last checkpoint that holds the optimiser
         self.model_files: list[str] | None = None  # in the output folder, once the model is saved there
-        self.companions: dict[
-            str, dict
-        ] = {}  # JSON files that stay with the saved model, and are not uploaded
+        self.companions: dict[str, dict] = {}  # JSON files that stay with the model, and are not uploaded
 
     @property
     def best_step(self) -> int | None:
@@ -46,9 +44,8 @@ class Checkpointer:
         path = checkpoints.path_of(args.output_path, state.global_step)
         if state.best_global_step == state.global_step:
             state.best_model_checkpoint = str(path)
-        state.stateful_callbacks = TrainerState(
-            stateful_callbacks=self._stateful_callbacks()
-        ).stateful_callbacks
+        exported = TrainerState(stateful_callbacks=self._stateful_callbacks())
+        state.stateful_callbacks = exported.stateful_callbacks
         run.stopped_early_in = state.max_steps if trainer.control.should_training_stop else None
         tensors = weights.gather_weights(trainer.model)
         resumable = resumable or not args.save_only_model or state.global_step == self.resumable_step
@@ -82,10 +79,7 @@ class Checkpointer:
         self.resumable_step = trainer.state.global_step
         trainer.state.best_model_checkpoint = run_folder.find_best(self.args, trainer.state, checkpoint)
         # Another program's checkpoint has no index, and so no sums of the steps before it.
-        unknown = {
-            "last_logged_step": trainer.state.global_step,
-            "uncounted_steps": trainer.state.global_step,
-        }
+        unknown = dict.fromkeys(("last_logged_step", "uncounted_steps"), trainer.state.global_step)
         return RunState.from_index((index or unknown) | {"identity": identity})
 
     def load_best(self) -> None:

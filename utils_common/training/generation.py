@@ -36,9 +36,8 @@ class Generator:
             agreement.on_data(prompts, "prompts", self.args)
             plan = self._plan(prompts, most, pads=all(ranks.gather(self.takes_padding)))
             with trainer.preparation.for_evaluation() as model:
-                for numbers, _ in trainer.evaluation.until_stopped(
-                    batches.deal(plan, ranks.rank(), ranks.world_size())
-                ):
+                dealt = batches.deal(plan, ranks.rank(), ranks.world_size())
+                for numbers, _ in trainer.evaluation.until_stopped(dealt):
                     texts = self._generate(model, [prompts[number] for number in numbers], most, end)
                     mine |= dict(zip(numbers, texts, strict=True))
                     progress.advance(len(numbers) * ranks.world_size())

@@ -169,7 +169,7 @@ class Preparation:
 
         def loss(is_flat: bool) -> torch.Tensor:
             self.is_flat = is_flat
-            inputs = self.begin_pass(batch, next(trainer.model.parameters()).device)
+            inputs = self._move_and_plan(batch, next(trainer.model.parameters()).device)
             return trainer.compute_loss(trainer.model, inputs, num_items_in_batch=trainer.divisor(inputs))
 
         self.is_flat = probes.loss_is_unchanged(trainer.model, loss)
@@ -181,20 +181,18 @@ class Preparation:
             return "flat, on real tokens only"
         return "padded" if self.traits.takes_padding else "unpadded, as this model needs"
 
-    def begin_pass(self, inputs: Inputs, device: torch.device | None = None) -> Inputs:
+    def begin_pass(self, inputs: Inputs) -> Inputs:
         """From here on, CUDA graphs may overwrite all that the last pass returned."""
         if self.is_compiled:
             torch.compiler.cudagraph_mark_step_begin()
-        device = device or self.args.device
+        return self._move_and_plan(inputs, self.args.device)
+
+    def _move_and_plan(self, inputs: Inputs, device: torch.device) -> Inputs:
         moved, mask = to_device(inputs, device), inputs.get("attention_mask")
         self._planned = None
         # It is made from the CPU's mask, so that no GPU has to wait for it.
-        if (
-            self.is_flat
-            and mask is not None
-            and mask.ndim == 2
-            and (plan := flat.plan_for(mask, self.is_compiled))
-        ):
+        plan = flat.plan_for(mask, self.is_compiled) if self.is_flat and mask is not None else None
+        if plan is not None:
             self._planned = moved["attention_mask"], flat.Plan(**to_device(plan._asdict(), device))
         return moved
 

@@ -38,10 +38,12 @@ class Traits:
             is_padded = any(0 in row.get("attention_mask", ()) for row in rows)
             if is_padded or len(set(map(len, ids))) > 1:
                 return False
-        counts = (
-            {int((row == self.counted_token).sum()) for row in ids} if self.counted_token is not None else ()
-        )
-        return self.takes_batches and len(counts) <= 1
+        if (
+            self.counted_token is not None
+            and len({int((row == self.counted_token).sum()) for row in ids}) > 1
+        ):
+            return False
+        return self.takes_batches
 
 
 @contextmanager
@@ -180,9 +182,8 @@ def _in_one_sequence(model: PreTrainedModel, layers: nn.ModuleList, rows: list[T
     mask = pad_sequence([torch.ones_like(row[0]) for row in rows], batch_first=True)
     seen: list[int] = []
     with layers[-1].register_forward_pre_hook(lambda _, arguments: seen.append(len(arguments[0]))):
-        hidden = model.base_model(input_ids=ids, attention_mask=mask, **{flat.KEYWORD: flat.plan_for(mask)})[
-            0
-        ]
+        plan = {flat.KEYWORD: flat.plan_for(mask)}
+        hidden = model.base_model(input_ids=ids, attention_mask=mask, **plan)[0]
     if seen != [1]:
         raise LookupError("the model does not hand the plan to its layers")
     return [line[: row.shape[1]] for line, row in zip(hidden, rows, strict=True)]
