@@ -8,12 +8,13 @@ from torch.nn.functional import cross_entropy, linear
 
 from utils_common.collate import IGNORE
 
-CPU_POSITIONS, GPU_POSITIONS = 512, 4096  # in a slice
-CPU_VOCABULARY = 1024
+# The positions in a slice. A CPU scores small slices faster, but sums a gradient better over large ones.
+CPU_POSITIONS, GPU_POSITIONS = 128, 2048
+TIMES_FOR_TRAINING = 4
 
 
-def _slices(hidden: Tensor) -> list[slice]:
-    size = CPU_POSITIONS if hidden.is_cpu else GPU_POSITIONS
+def _slices(hidden: Tensor, times: int = 1) -> list[slice]:
+    size = CPU_POSITIONS * times if hidden.is_cpu else GPU_POSITIONS
     return [slice(start, start + size) for start in range(0, len(hidden), size)]
 
 
@@ -29,28 +30,9 @@ def scores_in_slices(hidden: Tensor, weight: Tensor, bias: Tensor | None, target
     flat, wanted = hidden[is_scored], targets[is_scored]
     scores = hidden.new_zeros((*targets.shape, 2), dtype=torch.float32)
     if len(flat):
-        scores[is_scored] = torch.cat(
-            [_scores(flat[part], weight, bias, wanted[part]) for part in _slices(flat)]
-        )
+        parts = [token_scores(linear(flat[part], weight, bias), wanted[part]) for part in _slices(flat)]
+        scores[is_scored] = torch.cat(parts)
     return scores
-
-
-def _scores(hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor) -> Tensor:
-    """A CPU takes the vocabulary in parts, and reduces each one while it is still in the cache."""
-    size = CPU_VOCABULARY if hidden.is_cpu else len(weight)
-    best = hidden.new_full((len(hidden),), -torch.inf, dtype=torch.float32)
-    gold, likeliest, totals = torch.zeros_like(best), torch.zeros_like(targets), []
-    for start in range(0, len(weight), size):
-        part = slice(start, start + size)
-        logits = linear(hidden, weight[part], None if bias is None else bias[part]).float()
-        own = logits.gather(1, (targets - start).clamp(0, logits.shape[1] - 1)[:, None])[:, 0]
-        gold = torch.where(targets >= start, own, gold)
-        top = logits.amax(dim=1)
-        is_better = top > best  # in few rows, after the first parts, and finding its place is the slow step
-        likeliest[is_better] = start + logits[is_better].argmax(dim=1)
-        best = torch.maximum(best, top)
-        totals.append(top.double() + logits.sub_(top[:, None]).exp_().sum(dim=1).log())
-    return torch.stack([(torch.stack(totals).logsumexp(dim=0) - gold).float(), likeliest.float()], dim=-1)
 
 
 class SummedLoss(torch.autograd.Function):
@@ -66,7 +48,7 @@ class SummedLoss(torch.autograd.Function):
             for tensor, needed in zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
         ]
         total = hidden.new_zeros((), dtype=torch.float32)
-        for part in _slices(hidden):
+        for part in _slices(hidden, TIMES_FOR_TRAINING):
             logits = linear(hidden[part], weight, bias)
             share, gold = shares[part, None], targets[part].clamp(min=0)[:, None]
             log_shares = logits.log_softmax(dim=-1, dtype=torch.float32)

@@ -92,6 +92,7 @@ def test_an_install_runs_as_a_module(flags, tmp_path, kind):
         "run_qa.py",
         "run_glue.py",
         "run_clm.py",
+        "compare_runs.py",
         "utils_qa",
         "utils_glue",
         "utils_clm",
@@ -107,3 +108,4 @@ def test_an_install_runs_as_a_module(flags, tmp_path, kind):
         commands(f"{torchrun()} -m run_{task} {flags(task)} {TRAIN} --output_dir {task}", **options).ok()
         assert read(tmp_path / task / "run_record.json")["processes"] == 2
         assert results(tmp_path / task)["eval_loss"] > 0
+    assert "no clear difference" in commands("-m compare_runs glue glue", **options).ok().log
