@@ -16,7 +16,7 @@ from .samples import write_sample
 from .workers import in_new_processes
 
 COLUMNS = (
-    "job | side | real tokens/s | spread | everyrank is | padding | x floor | peak MB | start-up s | scores"
+    "job | side | real tokens/s | everyrank is | spread | padding | x floor | peak MB | start-up s | scores"
 )
 CHECK_SHARE = 0.125
 Measurements = dict[str, list[dict[str, Any]]]
@@ -75,15 +75,16 @@ def report(name: str, measurements: Measurements, rate: float) -> None:
     def middle(side: str, key: str) -> float:
         return median(measurement[key] for measurement in measurements[side])
 
-    speeds = {side: middle(side, "tokens") / middle(side, "seconds") for side in measurements}
+    speeds = {side: [run["tokens"] / run["seconds"] for run in runs] for side, runs in measurements.items()}
+    last = list(measurements)[-1]
     for side, runs in measurements.items():
-        seconds = [run["seconds"] for run in runs]
-        ratio = list(speeds.values())[-1] / speeds[side]
+        ratios = [ours / theirs for ours, theirs in zip(speeds[last], speeds[side], strict=True)]
+        spread = (max(ratios) - min(ratios)) / median(ratios)
         cells = (
-            f"{name} | {side} | {speeds[side]:,.0f} | {(max(seconds) - min(seconds)) / median(seconds):.0%}",
-            f"{ratio:.2f}x" if ratio != 1 else "",
+            f"{name} | {side} | {median(speeds[side]):,.0f}",
+            f"{median(ratios):.2f}x | {spread:.0%}" if side != last else "|",
             f"{middle(side, 'padding'):.0%}" if side != "2 ranks" else "",
-            f"{median(seconds) / (middle(side, 'flops') / rate):.2f}" if side != "2 ranks" else "",
+            f"{middle(side, 'seconds') / (middle(side, 'flops') / rate):.2f}" if side != "2 ranks" else "",
             f"{middle(side, 'memory_mb'):,.0f} | {middle(side, 'start_up'):.1f}",
             ", ".join(f"{key} {value:.5g}" for key, value in runs[0]["scores"].items()),
         )
