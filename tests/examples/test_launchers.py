@@ -36,6 +36,7 @@ def test_a_copy_of_each_script_forms_one_job_under_torchrun(flags, tmp_path, tas
     )
 
 
+@pytest.mark.slow
 @pytest.mark.cpu
 def test_torchrun_restarts_a_killed_job_and_it_resumes(flags, tmp_path):
     (tmp_path / "dying.py").write_text(

@@ -7,6 +7,7 @@ for name in (
         "utils_qa",
         "utils_glue",
         "utils_clm",
+        "utils_common.cli",
         "utils_common.dry_run",
         "sklearn.metrics",
         "scipy.stats",
@@ -17,6 +18,9 @@ for name in (
     *("transformers.models.auto.tokenization_auto", "torch.distributed.fsdp", "pytest", "tools.events"),
 ):
     importlib.import_module(name)
+
+# Otherwise each rank builds this table when it loads its first model.
+importlib.import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("bert")
 
 # The Trainer collects garbage before it trains. Walking these modules would copy all their pages.
 importlib.import_module("gc").freeze()
