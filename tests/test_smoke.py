@@ -31,7 +31,7 @@ TOLERANCE = 1e-4 if ON_GPUS else 0  # GPU kernels need not sum in the same order
 @pytest.fixture(autouse=True)
 def _ran_on(request, _hide_gpus):
     """For the table. Each forked rank asserts its device, and `launch` reads it from the log."""
-    ranks = 1 if "one_rank" in request.node.name else 2
+    ranks = 1 if request.node.name.endswith("with_one_rank") else 2
     request.node.user_properties.append(("ran on", "{} x {} {}".format(ranks, *placement(ranks))))
 
 
