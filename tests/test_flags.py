@@ -78,6 +78,7 @@ def count_gpus_used():
     from utils_common import TrainingArguments
 
     torch.cuda.device_count = lambda: 2
+    torch.cuda.is_available = lambda: False  # a CUDA build would believe the count, and look for a driver
     torch.accelerator.is_available = lambda: True
     torch.accelerator.current_accelerator = lambda *_, **__: torch.device("cpu")
     return TrainingArguments(per_device_eval_batch_size=8).eval_batch_size

@@ -76,6 +76,7 @@ def _rank_main(variables, place, stem, function, arguments):
     os.environ.clear()  # the fork server's variables are those of whichever test started it
     os.environ.update(variables)
     multiprocessing.set_start_method("fork", force=True)  # for loader workers, as in a normal process
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may run under nohup
     log = os.open(f"{stem}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(log, 1)
     os.dup2(log, 2)
