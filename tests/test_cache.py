@@ -9,7 +9,7 @@ import pytest
 from filelock import FileLock
 
 from tests.helpers import faults
-from tests.helpers.launch import SAMPLES, results, script, script_path
+from tests.helpers.launch import SAMPLES, edited, results, script, script_path, weight_gap
 from tests.helpers.watch import count_tokenising
 
 
@@ -156,3 +156,36 @@ def test_the_cache_sees_what_a_helpers_classes_and_functions_hold(tmp_path, func
     for prompt in ("a", "bb"):
         (tmp_path / "prompt").write_text(prompt)
         assert re.findall(r"got (.*)!", script(tmp_path / "mine.py", str(tmp_path)).ok().log)[3] == prompt
+
+
+DERIVED = {
+    "map": ".map(lambda row: {'labels': 1 - row['labels']})",
+    "filter": ".filter(lambda row: len(row['input_ids']) > 9)",
+    "shuffle": ".shuffle(seed=1)",
+}
+
+
+def copy_that_derives(path, call):
+    line = "        extra_metrics = ExtraMetrics"
+    return edited("glue", path, line, f"        features['train'] = features['train']{call}\n{line}")
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("how", DERIVED)
+def test_what_a_copy_derives_from_a_table_stays_out_of_that_table(flags, tmp_path, how):
+    """`datasets` stores it beside the table."""
+    mine = copy_that_derives(tmp_path / "mine.py", DERIVED[how])
+    command = f"{flags('glue')} --do_train --num_train_epochs 1 --cache_dir {tmp_path}/cache"
+    for name in ("cold", "warm"):
+        script(mine, f"{command} --output_dir {tmp_path}/{name}").ok()
+    assert weight_gap(tmp_path / "cold", tmp_path / "warm") == 0
+
+
+@pytest.mark.cpu
+def test_a_derived_table_follows_the_weights(flags, tmp_path):
+    mine = copy_that_derives(tmp_path / "mine.py", ".map(lambda row: row)")
+    command = f"{flags('glue')} --do_train --max_steps 2 --cache_dir {tmp_path}/cache --output_dir {tmp_path}"
+    script(mine, f"{command}/first --class_weights 9,1").ok()
+    for name, program in ("second", mine), ("plain", "glue"):
+        script(program, f"{command}/{name} --class_weights 1,9").ok()
+    assert weight_gap(tmp_path / "second", tmp_path / "plain") == 0

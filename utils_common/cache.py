@@ -106,9 +106,11 @@ class Cache:
                     if entry.exists() and not self.overwrite:
                         log.warning(f"The cache entry {entry} is damaged, and is made again.")
                     self._build(entry, build)
-        for note in files.read_json(entry / ABOUT)["notes"]:
+        about = files.read_json(entry / ABOUT)
+        for note in about["notes"]:
             log.info(note)
-        parts = [MemoryMappedTable.from_file(str(path)) for path in sorted(entry.glob("*.arrow"))]
+        # Only our own files: `datasets` puts what a script maps, filters or shuffles beside them.
+        parts = [MemoryMappedTable.from_file(str(entry / name)) for name in about["checksums"]]
         return datasets.Dataset(concat_tables(parts), fingerprint=key)
 
     def _is_usable(self, entry: Path) -> bool:

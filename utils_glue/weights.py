@@ -1,9 +1,9 @@
 """Weights for classes and rows. They shape the training, and no score."""
 
 import json
-from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import torch
 from datasets import Dataset
 
@@ -44,16 +44,12 @@ def add_weights(
         named = [f"{name} {weight:.3g}" for name, weight in zip(labels.names or (), by_class, strict=True)]
         log.info(f"Class weights: {first_few(named)}")
         if labels.are_tags:
-            train = _with_column(train, "tag_weight", [by_class.tolist()] * len(train))
+            train = train.add_column("tag_weight", pa.array([by_class.tolist()] * len(train)))
         else:
             weights = weights * by_class[true]
     if not weights.any():
         raise UserError("Every training row has the weight 0.")
-    features["train"] = _with_column(train, "row_weight", weights.tolist())
-
-
-def _with_column(table: Any, name: str, values: list) -> Dataset:
-    return table.add_column(name, values, new_fingerprint=name)
+    features["train"] = train.add_column("row_weight", pa.array(weights))  # as Arrow, it is quick to hash
 
 
 def _row_weights(table: Dataset, column: str) -> np.ndarray:
