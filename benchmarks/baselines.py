@@ -12,29 +12,32 @@ import datasets
 import numpy as np
 import torch
 import transformers
+from transformers import EvalPrediction
+from transformers import PreTrainedTokenizerBase as Tokenizer
 
 from utils_qa.scores import match
 
 from .jobs import Run
 
-Prepared = tuple[Any, list[dict[str, Any]], Callable[[Any], dict[str, float]]]
+# The auto class, the features and `compute_metrics`.
+Prepared = tuple[Any, list[dict], Callable[[EvalPrediction], dict[str, float]]]
 
 
-def _read(run: Run) -> list[dict[str, Any]]:
+def _read(run: Run) -> list[dict]:
     return [json.loads(line) for line in run.file.read_text(encoding="utf-8").splitlines()]
 
 
-def _glue(run: Run, tokenizer: Any, padding: str | bool) -> Prepared:
+def _glue(run: Run, tokenizer: Tokenizer, padding: str | bool) -> Prepared:
     options = {"padding": padding, "truncation": True, "max_length": run.job.length}
     features = [dict(tokenizer(row["text"], **options), labels=row["label"]) for row in _read(run)]
 
-    def score(result: Any) -> dict[str, float]:
+    def score(result: EvalPrediction) -> dict[str, float]:
         return {"accuracy": (result.predictions.argmax(-1) == result.label_ids).mean()}
 
     return transformers.AutoModelForSequenceClassification, features, score
 
 
-def _qa(run: Run, tokenizer: Any, padding: str | bool) -> Prepared:
+def _qa(run: Run, tokenizer: Tokenizer, padding: str | bool) -> Prepared:
     rows, features, windows = _read(run), [], []
     options = {"padding": padding, "truncation": "only_second", "max_length": run.job.length, "stride": 128}
     for number, row in enumerate(rows):
@@ -57,7 +60,7 @@ def _qa(run: Run, tokenizer: Any, padding: str | bool) -> Prepared:
             spans = zip(encoded["offset_mapping"][window], encoded.sequence_ids(window), strict=True)
             windows.append((number, {token: span for token, (span, side) in enumerate(spans) if side == 1}))
 
-    def score(result: Any) -> dict[str, float]:
+    def score(result: EvalPrediction) -> dict[str, float]:
         best = [(-np.inf, "")] * len(rows)
         for (number, spans), start_logits, end_logits in zip(windows, *result.predictions, strict=True):
             for first in np.argsort(start_logits)[-20:].tolist():
@@ -72,11 +75,11 @@ def _qa(run: Run, tokenizer: Any, padding: str | bool) -> Prepared:
     return transformers.AutoModelForQuestionAnswering, features, score
 
 
-def _clm(run: Run, tokenizer: Any, padding: str | bool) -> Prepared:
+def _clm(run: Run, tokenizer: Tokenizer, padding: str | bool) -> Prepared:
     ids, size = tokenizer(run.file.read_text(encoding="utf-8"), verbose=False)["input_ids"], run.job.length
     blocks = [ids[start : start + size] for start in range(0, len(ids) - size + 1, size)]
 
-    def score(result: Any) -> dict[str, float]:
+    def score(result: EvalPrediction) -> dict[str, float]:
         return {"accuracy": (result.predictions[:, :-1] == result.label_ids[:, 1:]).mean()}
 
     return (
@@ -86,7 +89,7 @@ def _clm(run: Run, tokenizer: Any, padding: str | bool) -> Prepared:
     )
 
 
-def _trl(run: Run) -> Any:
+def _trl(run: Run) -> transformers.Trainer:
     """TRL's SFTTrainer, in float32 and without its default gradient checkpointing."""
     import peft
     import trl
@@ -104,7 +107,7 @@ def _trl(run: Run) -> Any:
     )
 
 
-def build(run: Run, side: str) -> Any:
+def build(run: Run, side: str) -> transformers.Trainer:
     if side == "trl":
         return _trl(run)
     job, is_clm = run.job, run.job.task == "clm"

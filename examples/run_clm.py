@@ -74,17 +74,9 @@ def main() -> None:
         tokenizer = models.load_tokenizer(model_args)
         chat = utils_clm.make_chat(corpora, tokenizer, data_args, args)
         config = utils_clm.make_config(model_args, tokenizer)
-        rows = {}
-        for split, corpus in corpora.items():
-            if isinstance(corpus, utils_clm.Conversations):
-                rows[split] = utils_clm.make_chat_rows(
-                    split, corpus, edit_chat, chat, config, data_args, args, cache
-                )
-            else:
-                size = utils_clm.choose_block_size(data_args, config)
-                rows[split] = utils_clm.make_blocks(
-                    split, corpus, tokenize, tokenizer, size, data_args, args, cache
-                )
+        rows = utils_clm.make_rows(
+            corpora, tokenize, edit_chat, tokenizer, chat, config, data_args, args, cache
+        )
         extra_metrics = ExtraMetrics(metric_args, model_args)
         unlearnt = chat.unlearnt_tokens if chat else None
         model = models.load_model(

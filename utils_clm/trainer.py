@@ -6,11 +6,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, pad
 
-from utils_common import Inputs, Trainer, UserError, anatomy
+from utils_common import Inputs, Trainer, UserError
+from utils_common.anatomy import linear_part, replaced, stop_tokens
 from utils_common.collate import IGNORE
 from utils_common.data.rows import Rows
 from utils_common.storage.weights import core
-from utils_common.training.probes import has_plain_head, linear_part, replaced, sees_the_future
+from utils_common.training.probes import has_plain_head, sees_the_future
 
 from .chat.answers import Answerer
 from .chat.targets import Chat
@@ -65,7 +66,7 @@ class ClmTrainer(Trainer):
         self.latest_sums: dict | None = None
         self.generates = data_args is not None and data_args.predict_with_generate
         if chat is not None and data_args is not None:
-            stops = anatomy.stop_tokens(inner := core(self.model))
+            stops = stop_tokens(inner := core(self.model))
             inner.generation_config.eos_token_id = list(dict.fromkeys([*stops, *chat.stop_ids]))
             if self.generates or self.args.do_predict:
                 self.answerer = Answerer(self, chat, data_args.max_new_tokens)
@@ -78,7 +79,7 @@ class ClmTrainer(Trainer):
         return taken
 
     def compute_loss(
-        self, model: nn.Module, inputs: Inputs, return_outputs: bool = False, **keywords: Any
+        self, model: nn.Module, inputs: Inputs, return_outputs: bool = False, **keywords: object
     ) -> Any:
         if return_outputs or self.compute_loss_func is not None:
             return self._loss_from_logits(model, inputs, return_outputs, **keywords)
@@ -115,7 +116,7 @@ class ClmTrainer(Trainer):
         return loss + (losses * (shares - 1)).sum() / count
 
     def _loss_from_logits(
-        self, model: nn.Module, inputs: Inputs, return_outputs: bool, **keywords: Any
+        self, model: nn.Module, inputs: Inputs, return_outputs: bool, **keywords: object
     ) -> Any:
         taken = self.model_inputs(inputs) | {"labels": inputs["labels"]}
         return super().compute_loss(model, taken, return_outputs, **keywords)
@@ -171,7 +172,7 @@ class ClmTrainer(Trainer):
             return loss, sums | {"predicted": predicted}, targets
         return loss, sums, sums["tokens"]
 
-    def post_process(self, dataset: Rows, predictions: Any, labels: Any) -> tuple[Any, Any]:
+    def post_process(self, dataset: Rows, predictions: dict, labels: object) -> tuple[dict, object]:
         self.latest_sums = predictions
         if not self.generates:
             return predictions, labels

@@ -1,11 +1,13 @@
 """The parts of a transformers model, found by looking at it and not by its name."""
 
 import copy
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
 
 import torch
 import transformers
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 POSITION_SETTINGS = (
@@ -31,6 +33,21 @@ def output_layer(model: PreTrainedModel) -> nn.Linear:
     """A classifier's last layer, which has a row for each label."""
     parts = [part for name in head_names(model) for part in model.get_submodule(name).modules()]
     return [part for part in parts if isinstance(part, nn.Linear)][-1]
+
+
+def linear_part(head: Any) -> Any:
+    """Where LoRA trains some rows of the head, its wrapper has the whole `weight`, and this has the rest."""
+    return head.original_module if hasattr(head, "token_adapter") else head
+
+
+@contextmanager
+def replaced(head: nn.Module, forward: Callable[[Tensor], Tensor]) -> Iterator[None]:
+    """Swap the head's work for one call. It still runs inside the model, where DDP and FSDP expect it."""
+    head.forward = forward
+    try:
+        yield
+    finally:
+        del head.forward
 
 
 def name_of(part: nn.Module, model: nn.Module) -> str:

@@ -50,14 +50,13 @@ def make_chat_rows(
     split: str,
     corpus: Conversations,
     edit: Callable[[dict], dict],
-    chat: Chat | None,
+    chat: Chat,
     config: PreTrainedConfig,
     data_args: ClmDataArguments,
     args: TrainingArguments,
     cache: Cache,
 ) -> Rows:
     """`edit` gets each row before it is rendered."""
-    assert chat is not None
     size = choose_block_size(data_args, config, usual=LONGEST_BY_DEFAULT)
     if split != "test":
         lengths.note(chat.tokenizer, block_size=size)

@@ -21,6 +21,7 @@ from ..distributed import ranks
 from ..errors import UserError
 from ..storage import weights
 from . import feeding, probes
+from .sparse_attention import keep_sparse_attention
 
 if TYPE_CHECKING:
     from .trainer import Trainer
@@ -43,7 +44,7 @@ class Preparation:
             weights.align(trainer.model)
         if not trainer.predicts_next_token:  # there, padding comes after all that is scored
             self._share_padding_token()
-            probes.keep_sparse_attention(trainer.model)
+            keep_sparse_attention(trainer.model)
             self.traits = probes.find_traits(
                 trainer.model, getattr(trainer.processing_class, "padding_side", "right")
             )

@@ -65,8 +65,8 @@ class Trainer(transformers.Trainer):
         self,
         model: torch.nn.Module | None = None,
         args: TrainingArguments | None = None,
-        *others: Any,
-        **keywords: Any,
+        *others: object,
+        **keywords: object,
     ) -> None:
         args = TrainingArguments() if args is None else args
         if not isinstance(args, TrainingArguments):
@@ -145,7 +145,7 @@ class Trainer(transformers.Trainer):
 
     # What a task may use or override
 
-    def model_inputs(self, inputs: Inputs) -> dict[str, Any]:
+    def model_inputs(self, inputs: Inputs) -> dict:
         """The batch without its labels and `extra_columns`, for a loss that you compute yourself."""
         dropped = {*self.label_names, *feeding.extra_columns(self)}
         kept = {name: value for name, value in inputs.items() if name not in dropped}
@@ -288,7 +288,7 @@ class Trainer(transformers.Trainer):
     def save_metrics(self, split: str, metrics: dict, combined: bool = True) -> None:
         self.output.write_results(split, metrics, combined)
 
-    def create_model_card(self, *details: Any, **keywords: Any) -> None:
+    def create_model_card(self, *details: object, **keywords: object) -> None:
         given = inspect.signature(super().create_model_card).bind(*details, **keywords)
         self.output.write_model_card(self.publisher.card(**given.arguments))
 
@@ -300,7 +300,7 @@ class Trainer(transformers.Trainer):
         revision: str | None = None,
         private: bool | None = None,
         **card: Any,
-    ) -> Any:
+    ) -> object:
         """Save the model, and upload it with its card and scores. Inside `job()`, the block's end waits."""
         self.publisher.has_published = True
         if self.hub_model_id is None:

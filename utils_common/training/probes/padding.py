@@ -1,0 +1,69 @@
+"""Whether a model takes batches, and whether padding changes what it gives."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad
+from transformers import PreTrainedModel
+
+from ...storage import weights
+from ..sparse_attention import sparse_parts
+from .trial import PADDING, differ, end_token, fails, is_half, made_up_row, output_of, probing, reads_tokens
+
+
+@dataclass(frozen=True)
+class Traits:
+    """Which rows can go through the model together and each come out as it would alone."""
+
+    takes_batches: bool = True
+    takes_padding: bool = True
+    counted_token: int | None = None  # every row of a batch must hold it equally often
+
+    def can_share(self, rows: list[Mapping]) -> bool:
+        ids = [torch.as_tensor(row["input_ids"]) for row in rows]
+        if not self.takes_padding:
+            is_padded = any(0 in row.get("attention_mask", ()) for row in rows)
+            if is_padded or len(set(map(len, ids))) > 1:
+                return False
+        if (
+            self.counted_token is not None
+            and len({int((row == self.counted_token).sum()) for row in ids}) > 1
+        ):
+            return False
+        return self.takes_batches
+
+
+@torch.no_grad()
+def find_traits(model: nn.Module, padding_side: str) -> Traits:
+    if not reads_tokens(inner := weights.core(model)):
+        return Traits()
+    with probing(inner):
+        if fails(inner, row := made_up_row(inner)):
+            return Traits()
+        if fails(inner, row.repeat(2, 1)):
+            return Traits(takes_batches=False, takes_padding=False)
+        uneven, end = row.repeat(2, 1), end_token(inner)
+        uneven[0, 1] = row[0, -1]
+        return Traits(
+            takes_padding=not sparse_parts(inner) and not _padding_matters(inner, row, padding_side),
+            counted_token=end if end is not None and fails(inner, uneven) else None,
+        )
+
+
+def _padding_matters(model: PreTrainedModel, row: Tensor, side: str) -> bool:
+    margins = (PADDING, 0) if side == "left" else (0, PADDING)
+
+    def changes(part: nn.Module, filler: int) -> bool:
+        alone = output_of(part, row)
+        padded = output_of(part, pad(row, margins, value=filler), pad(torch.ones_like(row), margins))
+        if padded.shape != alone.shape:  # it has a value for each token
+            padded = padded[:, margins[0] : margins[0] + alone.shape[1]]
+        return differ(alone, padded, is_half(model))
+
+    if changes(model, getattr(model.config.get_text_config(), "pad_token_id", None) or 0):
+        return True
+    # The backbone shows a leak that a new head's small weights, or a padding token of zeros, would hide.
+    backbone = model.base_model
+    return backbone is not model and not fails(backbone, row) and changes(backbone, int(row[0, 0]))
