@@ -11,11 +11,19 @@ from utils_common.collate import IGNORE
 # The positions in a slice. A CPU scores small slices faster, but sums a gradient better over large ones.
 CPU_POSITIONS, GPU_POSITIONS = 128, 2048
 TIMES_FOR_TRAINING = 4
+CPU_VOCABULARY = 1024  # tokens in one product. A CPU takes half as long again over the whole head at once.
 
 
 def _slices(hidden: Tensor, times: int = 1) -> list[slice]:
     size = CPU_POSITIONS * times if hidden.is_cpu else GPU_POSITIONS
     return [slice(start, start + size) for start in range(0, len(hidden), size)]
+
+
+def _logits(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if not hidden.is_cpu:
+        return linear(hidden, weight, bias)
+    logits = torch.cat([linear(hidden, part) for part in weight.split(CPU_VOCABULARY)], dim=1)
+    return logits if bias is None else logits.add_(bias)
 
 
 def token_scores(logits: Tensor, targets: Tensor) -> Tensor:
@@ -30,7 +38,7 @@ def scores_in_slices(hidden: Tensor, weight: Tensor, bias: Tensor | None, target
     flat, wanted = hidden[is_scored], targets[is_scored]
     scores = hidden.new_zeros((*targets.shape, 2), dtype=torch.float32)
     if len(flat):
-        parts = [token_scores(linear(flat[part], weight, bias), wanted[part]) for part in _slices(flat)]
+        parts = [token_scores(_logits(flat[part], weight, bias), wanted[part]) for part in _slices(flat)]
         scores[is_scored] = torch.cat(parts)
     return scores
 
@@ -49,7 +57,7 @@ class SummedLoss(torch.autograd.Function):
         ]
         total = hidden.new_zeros((), dtype=torch.float32)
         for part in _slices(hidden, TIMES_FOR_TRAINING):
-            logits = linear(hidden[part], weight, bias)
+            logits = _logits(hidden[part], weight, bias)
             share, gold = shares[part, None], targets[part].clamp(min=0)[:, None]
             log_shares = logits.log_softmax(dim=-1, dtype=torch.float32)
             total -= (log_shares.gather(1, gold) * share).sum()

@@ -177,6 +177,7 @@ def test_training_from_scratch(models, tmp_path):
 
 def test_the_sliced_loss_has_the_plain_gradient(monkeypatch):
     monkeypatch.setattr(sliced, "CPU_POSITIONS", 2)
+    monkeypatch.setattr(sliced, "CPU_VOCABULARY", 3)
     monkeypatch.setattr(sliced, "TIMES_FOR_TRAINING", 1)
     torch.manual_seed(0)
     inputs = [torch.randn(*shape, requires_grad=True) for shape in ((11, 5), (7, 5), (7,))]
@@ -189,6 +190,7 @@ def test_the_sliced_loss_has_the_plain_gradient(monkeypatch):
 
 def test_sliced_scores_equal_those_of_full_logits(monkeypatch):
     monkeypatch.setattr(sliced, "CPU_POSITIONS", 4)
+    monkeypatch.setattr(sliced, "CPU_VOCABULARY", 3)
     torch.manual_seed(0)
     head, hidden = torch.nn.Linear(5, 37).requires_grad_(False), 30 * torch.randn(2, 3, 5)
     targets = torch.tensor([[0, 9, 10], [36, -100, 21]])
