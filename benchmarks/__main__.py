@@ -5,21 +5,37 @@ import math
 import os
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 from pathlib import Path
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
-from .jobs import JOBS, Run
+from .jobs import JOBS, Job, Run
 from .measure import matmul_rate, measure
 from .samples import write_sample
-from .workers import in_new_processes
+from .turns import Seat, seats
+from .workers import FORKS, in_new_processes
 
 COLUMNS = (
     "job | side | real tokens/s | everyrank is | spread | padding | x floor | peak MB | start-up s | scores"
 )
 CHECK_SHARE = 0.125
-Measurements = dict[str, list[dict[str, Any]]]
+Measurement = dict[str, Any]
+Measurements = dict[str, list[Measurement]]
+
+
+class Side(NamedTuple):
+    program: str
+    ranks: int = 1
+    share: float = 1.0  # of the job's rows
+
+
+SCALING = {
+    "a tenth": Side("everyrank", share=0.1),
+    "1 rank": Side("everyrank"),
+    "2 ranks": Side("everyrank", 2),
+}
 
 
 def parse() -> argparse.Namespace:
@@ -28,9 +44,9 @@ def parse() -> argparse.Namespace:
     )
     parser.add_argument("jobs", nargs="*", default=list(JOBS), help=f"any of {', '.join(JOBS)}")
     parser.add_argument("--data", type=Path, default=os.getenv("EVERYRANK_DATA"), help="the data folder")
-    parser.add_argument("--repeats", type=int, default=2, help="turns for each side")
+    parser.add_argument("--repeats", type=int, default=2, help="how often each job is measured")
     parser.add_argument("--scale", type=float, default=1, help="times the usual rows; try 50 on a GPU")
-    parser.add_argument("--threads", type=int, default=1, help="CPU threads for each side")
+    parser.add_argument("--threads", type=int, default=1, help="CPU threads for each rank")
     parser.add_argument("--bf16", action="store_true", help="mixed precision on all sides")
     parser.add_argument(
         "--scaling", action="store_true", help="everyrank alone: 1 and 2 ranks, and a tenth of the rows"
@@ -43,31 +59,40 @@ def parse() -> argparse.Namespace:
     return options
 
 
-def take_turns(name: str, options: argparse.Namespace, scratch: Path) -> Measurements:
-    job = JOBS[name]
-    # For each side: its program, ranks, threads and share of the rows.
-    sides = {side: (side, 1, options.threads, 1.0) for side in (*job.baselines, "everyrank")}
-    if options.scaling:
-        sides = {
-            "a tenth": ("everyrank", 1, 1, 0.1),
-            "1 rank": ("everyrank", 1, 1, 1.0),
-            "2 ranks": ("everyrank", 2, 1, 1.0),
-        }
-
-    def go(program: str, ranks: int, threads: int, share: float, dropout: bool = True) -> dict[str, Any]:
+def take_turns(
+    job: Job, sides: dict[str, Side], options: argparse.Namespace, scratch: Path, dropout: bool = True
+) -> dict[str, Measurement]:
+    """One go of these sides, each in a new process."""
+    runs = []
+    for side in sides.values():
         folder = Path(tempfile.mkdtemp(dir=scratch))
-        sample = write_sample(job, options.data, options.scale * share, folder)
-        run = Run(job, sample, folder / "out", options.bf16, dropout)
-        return in_new_processes(ranks, threads, scratch / "log", measure, run, program)
+        sample = write_sample(
+            job, options.data, options.scale * side.share if dropout else CHECK_SHARE, folder
+        )
+        runs.append(Run(job, sample, folder / "out", options.bf16, dropout))
 
-    measurements: Measurements = {side: [] for side in sides}
-    for _ in range(options.repeats):
-        for side, way in sides.items():
-            measurements[side].append(go(*way))
-    if job.trains:  # dropout's noise would hide a difference, so the scores come from a short go without it
-        for side, (program, ranks, threads, _share) in sides.items():
-            check = go(program, ranks, threads, CHECK_SHARE / options.scale, dropout=False)
-            measurements[side][0]["scores"] = check["scores"]
+    def go(side: Side, run: Run, seat: Seat) -> Measurement:
+        with seat.taken():
+            return in_new_processes(
+                side.ranks, options.threads, scratch / "log", measure, run, side.program, seat
+            )
+
+    with FORKS.Manager() as manager, ThreadPoolExecutor(len(sides)) as pool:
+        return dict(zip(sides, pool.map(go, sides.values(), runs, seats(manager, len(sides))), strict=True))
+
+
+def measure_job(job: Job, options: argparse.Namespace, scratch: Path) -> Measurements:
+    groups = [{name: Side(name) for name in (*job.baselines, "everyrank")}]
+    if options.scaling:  # each on its own, as a rank cannot give up its turn while another still works
+        groups = [{name: side} for name, side in SCALING.items()]
+    measurements: Measurements = {name: [] for sides in groups for name in sides}
+    for sides in groups * options.repeats:
+        for name, measurement in take_turns(job, sides, options, scratch).items():
+            measurements[name].append(measurement)
+    # Dropout's noise would hide a difference, so the scores come from a short go without it.
+    for sides in groups if job.trains else ():
+        for name, check in take_turns(job, sides, options, scratch, dropout=False).items():
+            measurements[name][0]["scores"] = check["scores"]
     return measurements
 
 
@@ -102,13 +127,12 @@ def main() -> None:
     options, disagree = parse(), []
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["HF_DATASETS_CACHE"] = scratch  # every side tokenises, every time
-        threads = 1 if options.scaling else options.threads
-        rate = in_new_processes(1, threads, Path(scratch, "log"), matmul_rate, options.bf16)
+        rate = in_new_processes(1, options.threads, Path(scratch, "log"), matmul_rate, options.bf16)
         print(
             f"Matrix products run at {rate / 1e9:,.0f} GFLOP/s.\n\n| {COLUMNS} |\n{'|---' * 10}|", flush=True
         )
         for name in options.jobs:
-            measurements = take_turns(name, options, Path(scratch))
+            measurements = measure_job(JOBS[name], options, Path(scratch))
             report(name, measurements, rate)
             # The stock QA loss counts padding, and TRL also scores the line break after an answer's end.
             is_loose = options.bf16 or name == "squad-train" or JOBS[name].is_chat

@@ -31,11 +31,11 @@ JOBS = {
     "squad-eval": Job("qa", SQUAD, "squad/dev-v1.1.json", 128, 8, 384),
     "sst2-train": Job("glue", SST2, "glue/SST-2/train.tsv", 512, 32, 128, trains=True, baselines=("tuned",)),
     "squad-train": Job(
-        "qa", SQUAD, "squad/train-v1.1.slice.json", 48, 12, 384, trains=True, baselines=("tuned",)
+        "qa", SQUAD, "squad/train-v1.1.slice.json", 72, 12, 384, trains=True, baselines=("tuned",)
     ),
     # Blocks have no padding to tune.
-    "clm-eval": Job("clm", GPT2, "wikitext2/test.txt", 16, 8, 1024, baselines=("stock",)),
-    "clm-train": Job("clm", GPT2, "wikitext2/test.txt", 8, 2, 512, trains=True, baselines=("stock",)),
+    "clm-eval": Job("clm", GPT2, "wikitext2/test.txt", 24, 8, 1024, baselines=("stock",)),
+    "clm-train": Job("clm", GPT2, "wikitext2/test.txt", 12, 2, 512, trains=True, baselines=("stock",)),
     "chat-eval": Job("clm", INSTRUCT, "gsm8k/test.jsonl", 48, 8, 1024, baselines=("trl",)),
     "chat-lora": Job(
         "clm", INSTRUCT, "gsm8k/train.head2000.jsonl", 32, 8, 1024, trains=True, baselines=("trl",)

@@ -2,7 +2,6 @@
 
 import importlib
 import sys
-import time
 from typing import Any, NoReturn
 
 import torch
@@ -15,6 +14,7 @@ from utils_common.training import agreement
 
 from . import baselines
 from .jobs import Job, Run
+from .turns import Clock, Seat, now
 
 
 class _Built(Exception):
@@ -62,26 +62,10 @@ def matmul_rate(bf16: bool) -> float:
     matrix = torch.randn(size, size, device=device, dtype=torch.bfloat16 if bf16 else torch.float32)
     times = []
     for _ in range(6):
-        start = _now()
+        start = now()
         torch.nn.functional.linear(matrix, matrix)
-        times.append(_now() - start)
+        times.append(now() - start)
     return 2 * size**3 / min(times)
-
-
-def _now() -> float:
-    if torch.cuda.is_available():
-        torch.cuda.synchronize()
-    return time.perf_counter()
-
-
-class _StepClock(transformers.TrainerCallback):
-    """Times the steps, and leaves out the set-up that a long run pays once."""
-
-    def on_train_begin(self, *_: object, **__: object) -> None:
-        self.start = _now()
-
-    def on_step_end(self, *_: object, **__: object) -> None:
-        self.end = _now()
 
 
 def _targets(row: dict) -> int:
@@ -92,12 +76,12 @@ def _targets(row: dict) -> int:
     )
 
 
-def measure(run: Run, side: str) -> dict[str, Any]:
-    start = _now()
+def measure(run: Run, side: str, seat: Seat) -> dict[str, Any]:
+    start = now()
     trainer = build_everyrank(run) if side == "everyrank" else baselines.build(run, side)
     if side == "everyrank":
         agreement.on_model(trainer)  # checks that a run makes once, however long it is
-    start_up, model = _now() - start, core(trainer.model)
+    start_up, model = now() - start, core(trainer.model)
     dataset = trainer.train_dataset if run.job.trains else trainer.eval_dataset
     lengths = [
         sum(row["attention_mask"]) if "attention_mask" in row else len(row["input_ids"]) for row in dataset
@@ -113,23 +97,22 @@ def measure(run: Run, side: str) -> dict[str, Any]:
 
     _weight_layers(model)[0].register_forward_pre_hook(count_positions)
     targets = sum(_targets(row) for row in dataset) if run.job.task == "clm" else 0
+    trainer.add_callback(clock := Clock(seat))
     if run.job.trains:
         for part in model.modules():
             if isinstance(part, torch.nn.Dropout) and not run.dropout:
                 part.p = 0.0
-        trainer.add_callback(clock := _StepClock())
         trainer.train()
         scores = {"loss": trainer.state.log_history[0].get("loss")}
-        seconds = clock.end - clock.start
     else:
-        start = _now()
+        clock.start()
         metrics = trainer.evaluate()
-        seconds = _now() - start
+        clock.stop()
         # The stock QA loss counts padding, so only its F1 can be compared.
         names = ["f1"] if run.job.task == "qa" else ["loss"] if run.job.is_chat else ["loss", "accuracy"]
         scores = {name: metrics[f"eval_{name}"] for name in names}
     return {
-        "seconds": seconds,
+        "seconds": clock.seconds,
         "start_up": start_up,
         "tokens": sum(lengths),
         "padding": 1 - sum(lengths) / sum(padded),

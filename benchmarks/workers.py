@@ -21,6 +21,9 @@ def _call(variables: dict[str, str], threads: int, log: Path, function: Callable
 
     os.environ.update(variables)
     torch.set_num_threads(threads)
+    if not torch.cuda.device_count():  # on a shared machine, each core has a speed of its own
+        cores, first = sorted(os.sched_getaffinity(0)), int(variables.get("RANK", 0)) * threads
+        os.sched_setaffinity(0, cores[first : first + threads] or cores)
     with log.open("a") as file:
         os.dup2(file.fileno(), sys.stdout.fileno())
         os.dup2(file.fileno(), sys.stderr.fileno())
