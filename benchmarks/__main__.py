@@ -60,16 +60,16 @@ def parse() -> argparse.Namespace:
 
 
 def take_turns(
-    job: Job, sides: dict[str, Side], options: argparse.Namespace, scratch: Path, dropout: bool = True
+    job: Job, sides: dict[str, Side], options: argparse.Namespace, scratch: Path, is_check: bool = False
 ) -> dict[str, Measurement]:
     """One go of these sides, each in a new process."""
     runs = []
     for side in sides.values():
         folder = Path(tempfile.mkdtemp(dir=scratch))
         sample = write_sample(
-            job, options.data, options.scale * side.share if dropout else CHECK_SHARE, folder
+            job, options.data, CHECK_SHARE if is_check else options.scale * side.share, folder
         )
-        runs.append(Run(job, sample, folder / "out", options.bf16, dropout))
+        runs.append(Run(job, sample, folder / "out", options.bf16, dropout=not is_check))
 
     def go(side: Side, run: Run, seat: Seat) -> Measurement:
         with seat.taken():
@@ -91,7 +91,7 @@ def measure_job(job: Job, options: argparse.Namespace, scratch: Path) -> Measure
             measurements[name].append(measurement)
     # Dropout's noise would hide a difference, so the scores come from a short go without it.
     for sides in groups if job.trains else ():
-        for name, check in take_turns(job, sides, options, scratch, dropout=False).items():
+        for name, check in take_turns(job, sides, options, scratch, is_check=True).items():
             measurements[name][0]["scores"] = check["scores"]
     return measurements
 

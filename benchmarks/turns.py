@@ -26,11 +26,11 @@ class Seat:
     """One side's place. Only the side that has done the least of its work runs."""
 
     number: int
-    shares: MutableSequence[float]  # that each side has done
+    progress: MutableSequence[float]  # each side's, from 0 to 1
 
-    def wait_at(self, share: float) -> None:
-        self.shares[self.number] = share
-        while (shares := self.shares[:]).index(min(shares)) != self.number:
+    def wait_at(self, done: float) -> None:
+        self.progress[self.number] = done
+        while (progress := self.progress[:]).index(min(progress)) != self.number:
             time.sleep(POLL_SECONDS)
 
     @contextmanager
@@ -39,22 +39,23 @@ class Seat:
         try:
             yield
         finally:
-            self.shares[self.number] = FINISHED
+            self.progress[self.number] = FINISHED
 
 
 def seats(manager: SyncManager, count: int) -> list[Seat]:
-    shares = manager.list([NOT_STARTED] * count)
-    return [Seat(number, shares) for number in range(count)]
+    progress = manager.list([NOT_STARTED] * count)
+    return [Seat(number, progress) for number in range(count)]
 
 
 class Clock(TrainerCallback):
     """Counts the seconds of one side's turns. In training, it leaves out what a long run pays once."""
 
     def __init__(self, seat: Seat) -> None:
-        self.seat, self.seconds, self.batches = seat, 0.0, 0
+        self.seat, self.seconds = seat, 0.0
+        self.batches = self.all_batches = 0
 
-    def start(self, share: float = 0.0) -> None:
-        self.seat.wait_at(share)
+    def start(self, done: float = 0.0) -> None:
+        self.seat.wait_at(done)
         self.since = now()
 
     def stop(self) -> None:
@@ -70,4 +71,5 @@ class Clock(TrainerCallback):
     def on_prediction_step(self, *_: object, **parts: Any) -> None:
         self.stop()
         self.batches += 1
-        self.start(self.batches / len(parts["eval_dataloader"]))
+        self.all_batches = self.all_batches or len(parts["eval_dataloader"])
+        self.start(self.batches / self.all_batches)

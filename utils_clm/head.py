@@ -11,7 +11,7 @@ from utils_common.collate import IGNORE
 # The positions in a slice. A CPU scores small slices faster, but sums a gradient better over large ones.
 CPU_POSITIONS, GPU_POSITIONS = 128, 2048
 TIMES_FOR_TRAINING = 4
-CPU_VOCABULARY = 1024  # tokens in one product. A CPU takes half as long again over the whole head at once.
+CPU_VOCABULARY = 1024  # tokens in one product. A CPU takes 1.5 times as long over the whole head at once.
 
 
 def _slices(hidden: Tensor, times: int = 1) -> list[slice]:
