@@ -88,6 +88,18 @@ def test_more_processes_than_gpus_need_gloo():
     spawn(2, share_one_card, "gloo").ok()
 
 
+def make_arguments_beside_one_card(folder):
+    share_one_card("gloo")
+    torch.distributed.get_backend_config = lambda: "cpu:gloo,cuda:nccl"
+    devices.must_use_cpu = lambda: False
+    TrainingArguments(folder)
+
+
+def test_the_arguments_count_the_gpus_before_the_libraries_take_one(tmp_path):
+    job = spawn(2, make_arguments_beside_one_card, str(tmp_path))
+    assert all("more processes than GPUs" in log for log in job.logs), job.log
+
+
 def have_another_accelerator():
     torch.accelerator.is_available = lambda: True
     torch.accelerator.current_accelerator = lambda *_, **__: torch.device("xpu")

@@ -110,8 +110,8 @@ def test_the_card_has_the_facts_and_its_snippet_runs_the_trained_model(tmp_path,
     assert printed and its_loss == pytest.approx(loss, abs=1e-5)
 
 
-def stand_in_for_a_stream(commit="a" * 40, fault=None):
-    """An endless stream that does not know its size. Returns what was asked and read."""
+def stand_in_for_a_stream(commit="a" * 40, fault=None, size=None):
+    """An endless stream, which may claim a size. Returns what was asked and read."""
     seen = []
 
     def rows():
@@ -121,7 +121,9 @@ def stand_in_for_a_stream(commit="a" * 40, fault=None):
 
     def load_dataset(name, config, revision, **_):
         seen.append((name, revision))
-        return {"train": datasets.IterableDataset.from_generator(rows)}
+        stream = datasets.IterableDataset.from_generator(rows)
+        stream.info.splits = {"train": datasets.SplitInfo("train", num_examples=size)} if size else None
+        return {"train": stream}
 
     def dataset_info(self, name, revision, **_):
         seen.append(revision)
@@ -147,6 +149,13 @@ def test_a_stream_is_pinned_to_its_commit_and_never_read_through(models, tmp_pat
     assert results(tmp_path / "out")["eval_samples"] == 1000
     assert read(tmp_path / "out/run_record.json")["data"]["dataset_commit"] == "a" * 40
     assert huggingface_hub.ModelCard.load(tmp_path / "out/README.md").data.datasets == ["Salesforce/wikitext"]
+
+
+def test_a_stream_that_knows_its_size_holds_out_few_rows(models, tmp_path):
+    data = "--dataset_name wikitext --streaming --block_size 64 --train_sampling_strategy sequential"
+    command = f"--model_name_or_path {models}/gpt2 {data} {TRAIN} --output_dir {tmp_path}"
+    (seen,) = script("clm", command, before=partial(stand_in_for_a_stream, size=100_000)).ok().values
+    assert results(tmp_path)["eval_samples"] == 1000 and max(seen[2:]) < 4000
 
 
 def listen_as_wandb_and_mlflow_do():

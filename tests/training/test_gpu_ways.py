@@ -7,6 +7,7 @@ from torch._dynamo.backends.common import aot_autograd
 from tests.helpers import tiny
 from tests.helpers.launch import alone, results, script, spawn, weight_gap
 from utils_clm.head import SummedLoss
+from utils_common.training import records
 
 SGD = "--do_train --do_eval --max_steps 3 --optim sgd --learning_rate 0.1"
 
@@ -50,6 +51,15 @@ def test_nothing_that_is_still_needed_lies_in_a_graphs_buffers_at_a_mark(flags, 
     assert len(marks) > 6 and all(marks[1:])
     assert weight_gap(tmp_path / "eager", tmp_path / "graphs") < 1e-5
     assert results(tmp_path / "graphs") == pytest.approx(results(tmp_path / "eager"), rel=1e-4)
+
+
+def test_a_record_that_waits_for_the_device_shares_no_storage_with_the_models_output():
+    """A CPU packs each record away at once. A GPU keeps some waiting while further passes run."""
+    loss, logits = torch.tensor(2.0), torch.ones(3, 2)
+    kept = records.to_host((loss, {"logits": logits}))
+    for output in (loss, logits):
+        output.fill_(torch.nan)
+    assert kept[0] == 2 and kept[1]["logits"].eq(1).all()
 
 
 def test_the_sliced_heads_gradient_does_not_overflow_in_fp16():
