@@ -13,6 +13,7 @@ os.environ |= {
     "NCCL_SOCKET_IFNAME": "lo",
     "TOKENIZERS_PARALLELISM": "false",
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # asking whether there is a GPU must not spoil a fork
+    "TMPDIR": SCRATCH,  # a forked rank ends without tidying up
     "HF_DATASETS_CACHE": f"{SCRATCH}/datasets",
     "HF_METRICS_CACHE": f"{SCRATCH}/metrics",
     "HF_MODULES_CACHE": f"{SCRATCH}/modules",

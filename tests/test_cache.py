@@ -173,7 +173,6 @@ def copy_that_derives(path, call):
 @pytest.mark.cpu
 @pytest.mark.parametrize("how", DERIVED)
 def test_what_a_copy_derives_from_a_table_stays_out_of_that_table(flags, tmp_path, how):
-    """`datasets` stores it beside the table."""
     mine = copy_that_derives(tmp_path / "mine.py", DERIVED[how])
     command = f"{flags('glue')} --do_train --num_train_epochs 1 --cache_dir {tmp_path}/cache"
     for name in ("cold", "warm"):
@@ -189,3 +188,19 @@ def test_a_derived_table_follows_the_weights(flags, tmp_path):
     for name, program in ("second", mine), ("plain", "glue"):
         script(program, f"{command}/{name} --class_weights 1,9").ok()
     assert weight_gap(tmp_path / "second", tmp_path / "plain") == 0
+
+
+@pytest.mark.cpu
+def test_a_derived_table_follows_the_helper_that_made_it(flags, tmp_path):
+    line = "        labels.configure(config)\n"
+    mapping = f"""\
+        import sys; sys.path.insert(0, {str(tmp_path)!r}); import helper
+        tables["validation"] = tables["validation"].map(helper.clean)
+"""
+    mine = edited("glue", tmp_path / "mine.py", line, line + mapping)
+    losses = []
+    for text, extra in ("row['text']", ""), ("row['text'][:9]", ""), ("row['text'][:9]", "--overwrite_cache"):
+        (tmp_path / "helper.py").write_text(f"def clean(row):\n    return {{'text': {text}}}\n")
+        tokenisings(tmp_path, mine, f"{flags('glue')} {extra}")
+        losses.append(results(tmp_path / "out")["eval_loss"])
+    assert losses[0] != losses[1] == losses[2]

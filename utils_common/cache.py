@@ -2,6 +2,7 @@
 
 import copy
 import shutil
+import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sized
 from contextlib import nullcontext, suppress
 from operator import length_hint
@@ -11,12 +12,13 @@ import datasets
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from datasets.fingerprint import get_temporary_cache_files_directory
 from datasets.table import MemoryMappedTable, concat_tables
 from filelock import FileLock
 
 from .console import log
 from .data import user_columns
-from .data.cache_keys import key_of
+from .data.cache_keys import AS_CACHED, key_of
 from .distributed import ranks
 from .errors import UserError
 from .flags import DataArguments, ModelArguments
@@ -90,7 +92,8 @@ class Cache:
                 passing = copy.copy(self)
                 passing.folder = scratch
                 for part in make(passing, **settings).cache_files:
-                    Path(part["filename"]).rename(folder / Path(part["filename"]).name)
+                    path = Path(part["filename"]).resolve()
+                    path.rename(folder / path.name)
 
         return self._entry(build, make, settings)
 
@@ -106,12 +109,9 @@ class Cache:
                     if entry.exists() and not self.overwrite:
                         log.warning(f"The cache entry {entry} is damaged, and is made again.")
                     self._build(entry, build)
-        about = files.read_json(entry / ABOUT)
-        for note in about["notes"]:
+        for note in files.read_json(entry / ABOUT)["notes"]:
             log.info(note)
-        # Only our own files: `datasets` puts what a script maps, filters or shuffles beside them.
-        parts = [MemoryMappedTable.from_file(str(entry / name)) for name in about["checksums"]]
-        return datasets.Dataset(concat_tables(parts), fingerprint=key)
+        return _opened(entry)
 
     def _is_usable(self, entry: Path) -> bool:
         try:
@@ -140,6 +140,20 @@ class Cache:
             key = stage.name.removeprefix(files.PARTIAL)
             with suppress(OSError), nullcontext() if key == own_key else self._lock(key).acquire(timeout=0):
                 shutil.rmtree(stage)
+
+
+def _opened(entry: Path) -> datasets.Dataset:
+    """Through links in a folder of this process's own.
+
+    `datasets` stores what a script maps, filters or shuffles beside a table's files, and would reuse it
+    after the script's helpers have changed.
+    """
+    view = Path(tempfile.mkdtemp(dir=get_temporary_cache_files_directory()))
+    parts = []
+    for path in sorted(entry.glob("*.arrow")):
+        (view / path.name).symlink_to(path.resolve())
+        parts.append(MemoryMappedTable.from_file(str(view / path.name)))
+    return datasets.Dataset(concat_tables(parts), fingerprint=AS_CACHED + entry.name)
 
 
 def _chunks(rows: Iterable[dict]) -> Iterator[list[dict]]:

@@ -21,6 +21,8 @@ from ..user_code import OUR_PACKAGES, modules_behind
 from . import rows
 from .sources import Source
 
+AS_CACHED = "everyrank-"  # starts the fingerprint of a table that nothing has changed since it left the cache
+
 
 def key_of(function: Callable, inputs: object) -> str:
     versions = [transformers.__version__, tokenizers.__version__, _our_code()]
@@ -37,7 +39,9 @@ def _describe(value: object) -> object:
     if isinstance(value, Source):
         return [value.name, value.digest, value.layout]
     if isinstance(value, datasets.Dataset):
-        return private.fingerprint(value)
+        # The fingerprint that `datasets` gives a changed table knows an imported function only by its name.
+        fingerprint = private.fingerprint(value)
+        return fingerprint if fingerprint.startswith(AS_CACHED) else rows.content_digest(value)
     if isinstance(value, functools.partial):
         return [value.func, value.args, value.keywords]
     if dataclasses.is_dataclass(value) and not callable(value):
