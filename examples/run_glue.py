@@ -87,7 +87,7 @@ def main() -> None:
         utils_glue.check_tuning(glue_args, labels, args)
         max_length = models.sequence_length(data_args.max_seq_length, config, tokenizer)
         features = utils_glue.make_features(tokenize, tables, cache, tokenizer, max_length, labels)
-        utils_glue.add_weights(features, labels, glue_args, data_args)
+        utils_glue.add_weights(features, tables, labels, glue_args)
         extra_metrics = ExtraMetrics(metric_args, model_args)
         model = models.load_model(AutoModelForSequenceClassification, config, model_args, args, tokenizer)
 
@@ -117,9 +117,9 @@ def main() -> None:
         if args.do_train:
             trainer.train_and_save(samples=len(tables["train"]))
         if args.do_eval:
-            utils_glue.evaluate(trainer, features, labels, data_args, glue_args.tune_thresholds)
+            utils_glue.evaluate(trainer, features, tables, labels, data_args, glue_args.tune_thresholds)
         if args.do_predict:
-            utils_glue.predict(trainer, features, labels, data_args)
+            utils_glue.predict(trainer, features, tables, labels, data_args)
 
 
 if __name__ == "__main__":

@@ -1,20 +1,24 @@
-"""Running a script's `tokenize` over each split, and saying how many rows it cut short."""
+"""Running a script's `tokenize` over each split, and finding the row that each feature was made from."""
 
 from collections.abc import Callable, Mapping
 from itertools import chain
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 from datasets import Dataset
 from transformers import PreTrainedTokenizerBase
 
-from utils_common import Batch, Cache
+from utils_common import Batch, Cache, UserError
 from utils_common.cache import token_type
 from utils_common.console import log
+from utils_common.data.rows import NOTE
 
+from .examples import OUR_NOTES
 from .labels import Labels
 
 CHARACTERS_A_TOKEN = 6  # or fewer, in most texts
+ROW = NOTE + "row of the {} table"
 
 
 def make_features(
@@ -34,11 +38,25 @@ def make_features(
         truncated = sum(made["truncated"][:])
         log.info(f"{split}: using {len(table):,} rows, {truncated:,} truncated to {max_length} tokens")
         features[split] = made.remove_columns("truncated")
+        if len(made) == len(table):
+            features[split] = features[split].add_column(ROW.format(split), np.arange(len(table)))
     return features
 
 
+def rows_behind(features: dict[str, Dataset], tables: dict[str, Dataset], split: str) -> Dataset:
+    """The table's row for each feature, also after a script has shuffled or filtered those."""
+    made, table, column = features[split], tables[split], ROW.format(split)
+    numbers = made[column][:] if column in made.column_names else [None]
+    if None in numbers or not set(OUR_NOTES) <= set(table.column_names):
+        raise UserError(
+            f"The {split} features cannot be traced to the rows of the {split} data. Let tokenize return "
+            "one row for each that it gets, keep the columns that you did not add, and add no features."
+        )
+    return table.select(numbers, keep_in_memory=True)
+
+
 def _marking_truncation(batch: Batch, tokenize: Callable[..., Mapping], settings: dict) -> pa.Table:
-    features = tokenize(batch, **settings)
+    features = tokenize(Batch({name: batch[name] for name in batch if name not in OUR_NOTES}), **settings)
     if encodings := getattr(features, "encodings", None):
         truncated = [bool(encoding.overflowing) for encoding in encodings]
     else:  # only a fast tokenizer's own result tells a cut row from one that just fits

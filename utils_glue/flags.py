@@ -40,7 +40,7 @@ class GlueDataArguments(PaddedDataArguments):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.rows_used: dict[str, Dataset] = {}  # with their places in the files; `choose_labels` fills it in
+        self.rows_used: dict[str, Dataset] = {}  # the tables that `choose_labels` returned
         if self.task_name is None and self.dataset_name in ("glue", "nyu-mll/glue"):
             self.task_name = self.dataset_config_name
         if self.task_name is not None:

@@ -21,7 +21,7 @@ from utils_common.flags import split_commas
 
 from . import tags
 from .choice import choose_rows
-from .examples import MULTI_LABEL, OUR_NOTES, Examples, place_of
+from .examples import MULTI_LABEL, Examples, place_of
 from .flags import GlueDataArguments, GlueModelArguments
 
 MISSING = {"na", "n/a", "nan", "null", "none", "-", "?"}
@@ -103,7 +103,7 @@ def choose_labels(
     if "train" in checked and hasattr(config, THRESHOLDS):
         delattr(config, THRESHOLDS)  # they were tuned for the weights that training is about to change
     data_args.rows_used = choose_rows(checked, labels.value, data_args, examples.args)
-    return labels, {split: table.remove_columns(OUR_NOTES) for split, table in data_args.rows_used.items()}
+    return labels, data_args.rows_used
 
 
 def _refuse_other_heads(

@@ -44,8 +44,9 @@ def write_rows(
 
 def _rows(table: Dataset, output: PredictionOutput, labels: Labels) -> Iterator[dict]:
     columns = {"id": table["id"][:], "line": table[LINE][:]}
-    if "label" in table.column_names:
-        true = np.array([labels.value(label) for label in table["label"][:]])
+    if output.label_ids is not None:
+        # Through its shortest text, so that a score of 3.8 in float32 is not written as 3.799999952.
+        true = output.label_ids if labels.names else output.label_ids.astype(str).astype(float)
         columns["label"] = in_words(true, labels)
     columns["prediction"] = in_words(decide(output.predictions, labels), labels)
     for logits, *values in zip(output.predictions, *columns.values(), strict=True):
@@ -59,17 +60,26 @@ def _rows(table: Dataset, output: PredictionOutput, labels: Labels) -> Iterator[
 
 
 def write_predictions(
-    trainer: Trainer, split: str, output: PredictionOutput, labels: Labels, data_args: GlueDataArguments
+    trainer: Trainer,
+    split: str,
+    output: PredictionOutput,
+    labels: Labels,
+    data_args: GlueDataArguments,
+    table: Dataset | None = None,
 ) -> None:
-    """Write predict_predictions.jsonl, predict_results.txt and, for a GLUE task, the leaderboard's file."""
+    """Write predict_predictions.jsonl, predict_results.txt and, for a GLUE task, the leaderboard's file.
+
+    `table` has a row for each prediction. By default it is the one that `choose_labels` returned.
+    """
     if output.predictions is None:
         return
+    table = data_args.rows_used[split] if table is None else table
     predicted, task, mismatched = decide(output.predictions, labels), data_args.task, split.endswith("_mm")
-    write_rows(trainer, split, data_args.rows_used[split], output, labels)
+    write_rows(trainer, split, table, output, labels)
     shown = in_words(predicted, labels) if labels.names else [f"{guess:.3f}" for guess in predicted]
     if labels.are_tags:
         shown = [(data_args.label_separator or ",").join(tags) for tags in shown]
-    numbers = data_args.rows_used[split][NUMBER][:]
+    numbers = table[NUMBER][:]
     name = f"_{data_args.task_name}{'-mm' if mismatched else ''}" if task else ""
     trainer.output.write_text(f"predict_results{name}.txt", _two_columns(numbers, shown))
     if task is None:

@@ -14,11 +14,13 @@ from utils_common.reporting.evidence import Evidence
 
 from . import thresholds
 from .examples import KEY
+from .features import rows_behind
 from .flags import GlueDataArguments
 from .labels import Labels
 from .margins import measures
 from .predictions import in_words, probabilities_of, write_predictions, write_rows
 from .scores import class_scores, decide
+from .tasks import Task
 
 MISTAKES_SHOWN = 20
 CLASSES_SHOWN = 20
@@ -28,46 +30,51 @@ WEAKEST_SHOWN = 3
 def evaluate(
     trainer: Trainer,
     features: dict[str, Dataset],
+    tables: dict[str, Dataset],
     labels: Labels,
     data_args: GlueDataArguments,
     tune: bool = False,
 ) -> None:
     """Write the validation data's scores and predictions. With `tune`, then pick thresholds on it."""
-    outputs = {
-        split: _scored(trainer, split, features, labels, data_args)
-        for split in splits.in_phase(features, "eval")
-    }
-    for split, output in outputs.items():
-        report_evaluation(trainer, split, data_args.rows_used[split], output, labels)
+    scored = {split: rows_behind(features, tables, split) for split in splits.in_phase(features, "eval")}
+    outputs = {}
+    for split, table in scored.items():
+        outputs[split] = _scored(trainer, split, features[split], table, labels, data_args.task)
+        report_evaluation(trainer, split, table, outputs[split], labels)
     trainer.save_metrics(
         "eval", {key: value for one in outputs.values() for key, value in one.metrics.items()}
     )
     if tune:
-        thresholds.tune(trainer, outputs, labels, data_args)
+        thresholds.tune(trainer, outputs, scored, labels)
 
 
 def predict(
-    trainer: Trainer, features: dict[str, Dataset], labels: Labels, data_args: GlueDataArguments
+    trainer: Trainer,
+    features: dict[str, Dataset],
+    tables: dict[str, Dataset],
+    labels: Labels,
+    data_args: GlueDataArguments,
 ) -> None:
     """Write the predictions for the test data, and its scores if it has labels."""
     metrics: dict[str, float] = {}
     for split in splits.in_phase(features, "predict"):
-        for_scores, for_predictions = thresholds.for_test_rows(trainer, labels, data_args.rows_used[split])
+        table = rows_behind(features, tables, split)
+        for_scores, for_predictions = thresholds.for_test_rows(trainer, labels, table)
         with labels.deciding_at(for_scores):
-            output = _scored(trainer, split, features, labels, data_args)
+            output = _scored(trainer, split, features[split], table, labels, data_args.task)
         with labels.deciding_at(for_predictions):
-            write_predictions(trainer, split, output, labels, data_args)
+            write_predictions(trainer, split, output, labels, data_args, table)
         metrics |= output.metrics
     trainer.save_metrics("predict", metrics)
 
 
 def _scored(
-    trainer: Trainer, split: str, features: dict[str, Dataset], labels: Labels, data_args: GlueDataArguments
+    trainer: Trainer, split: str, features: Dataset, table: Dataset, labels: Labels, task: Task | None
 ) -> PredictionOutput:
     prefix, suffix = splits.affixes(split)
-    output = trainer.predict(features[split], metric_key_prefix=prefix, metric_key_suffix=suffix)
+    output = trainer.predict(features, metric_key_prefix=prefix, metric_key_suffix=suffix)
     if output.predictions is not None and output.label_ids is not None and trainer.is_world_process_zero():
-        rows = _evidence(split, output, labels, data_args)
+        rows = _evidence(split, table, output, labels, task)
         trainer.output.write_intervals(rows, measures(rows), output.metrics)
         if labels.names:
             _report_classes(
@@ -86,8 +93,10 @@ def _badness(output: PredictionOutput, labels: Labels) -> np.ndarray:
     return 1 - shares[np.arange(len(shares)), output.label_ids]
 
 
-def _evidence(split: str, output: PredictionOutput, labels: Labels, data_args: GlueDataArguments) -> Evidence:
-    table, task, predicted = data_args.rows_used[split], data_args.task, decide(output.predictions, labels)
+def _evidence(
+    split: str, table: Dataset, output: PredictionOutput, labels: Labels, task: Task | None
+) -> Evidence:
+    predicted = decide(output.predictions, labels)
 
     def listed(values: np.ndarray) -> list:
         if labels.are_tags:

@@ -11,7 +11,7 @@ from utils_common.console import first_few, log
 from utils_common.storage import files, owned, weights
 
 from .examples import KEY
-from .flags import GlueDataArguments, GlueTrainingArguments
+from .flags import GlueTrainingArguments
 from .labels import THRESHOLDS, Labels
 from .predictions import probabilities_of
 from .tags import USUAL_THRESHOLD
@@ -41,7 +41,7 @@ def check_tuning(flags: GlueTrainingArguments, labels: Labels, args: TrainingArg
 
 
 def tune(
-    trainer: Trainer, outputs: dict[str, PredictionOutput], labels: Labels, data_args: GlueDataArguments
+    trainer: Trainer, outputs: dict[str, PredictionOutput], tables: dict[str, Dataset], labels: Labels
 ) -> None:
     """Pick the thresholds on all validation rows, and save the model with them."""
     logits, true = (
@@ -50,7 +50,7 @@ def tune(
     best = best_thresholds(probabilities_of(logits, labels), true > 0)
     chosen = dict(zip(labels.names or (), best, strict=True))
     setattr(weights.core(trainer.model).config, THRESHOLDS, chosen)
-    keys = sorted({key for split in outputs for key in data_args.rows_used[split][KEY][:]})
+    keys = sorted({key for split in outputs for key in tables[split][KEY][:]})
     trainer.checkpointer.companions[TUNED_ON] = {"rows": keys}
     trainer.save_model()
     log.info(

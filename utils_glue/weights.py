@@ -14,7 +14,8 @@ from utils_common.data.cells import as_number, column_key
 from utils_common.flags import split_commas
 
 from .examples import place_of
-from .flags import GlueDataArguments, GlueTrainingArguments
+from .features import rows_behind
+from .flags import GlueTrainingArguments
 from .labels import Labels
 
 
@@ -28,16 +29,14 @@ class GlueTrainer(Trainer):
 
 
 def add_weights(
-    features: dict[str, Dataset], labels: Labels, flags: GlueTrainingArguments, data_args: GlueDataArguments
+    features: dict[str, Dataset], tables: dict[str, Dataset], labels: Labels, flags: GlueTrainingArguments
 ) -> None:
     if "train" not in features or not (flags.class_weights or flags.weight_column_name):
         return
-    table, train = data_args.rows_used["train"], features["train"]
-    if len(table) != len(train):
-        raise UserError("Weights need tokenize to return one row for each row that it gets.")
-    weights = (
-        _row_weights(table, flags.weight_column_name) if flags.weight_column_name else np.ones(len(table))
-    )
+    train = features["train"]
+    weights = np.ones(len(train))
+    if flags.weight_column_name:
+        weights = _row_weights(rows_behind(features, tables, "train"), flags.weight_column_name)
     if flags.class_weights:
         true = np.array(train["labels"][:])
         by_class = _class_weights(split_commas(flags.class_weights) or [], true, labels)

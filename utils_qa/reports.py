@@ -3,6 +3,7 @@
 from datasets import Dataset
 from transformers.trainer_utils import PredictionOutput
 
+from utils_common import UserError
 from utils_common.console import log
 from utils_common.data import splits
 from utils_common.reporting.board import tag_of
@@ -12,7 +13,7 @@ from .margins import evidence_of, measures
 from .questions import LINE
 from .scores import match
 from .trainer import QaTrainer
-from .windows import Windowing
+from .windows import REARRANGED, Windowing, require_whole_questions
 
 MISTAKES_SHOWN = 20
 
@@ -31,6 +32,7 @@ def answer(
     for split in splits.in_phase(questions, phase):
         prefix, _ = splits.affixes(split)
         if windows[split] is not trainer.eval_dataset:
+            require_whole_questions(windows[split])
             count_long_answers(split, windows[split], trainer.data_args)
         output = trainer.predict(windows[split], metric_key_prefix=prefix)
         write_predictions(trainer, prefix, questions[split], output)
@@ -47,6 +49,8 @@ def write_predictions(trainer: QaTrainer, phase: str, questions: Dataset, output
     predictions, negatives = output.predictions, trainer.data_args.version_2_with_negative
     if predictions is None or not trainer.is_world_process_zero():
         return
+    if [prediction.id for prediction in predictions] != questions["id"][:]:
+        raise UserError(REARRANGED)
     rows = (
         {
             "id": p.id,

@@ -14,6 +14,7 @@ from utils_common.storage import weights
 from .flags import QaDataArguments
 from .lengths import count_long_answers, without_misfits
 from .spans import Prediction, best_spans, choose_answer
+from .windows import require_whole_questions
 
 
 class QaTrainer(Trainer):
@@ -37,6 +38,7 @@ class QaTrainer(Trainer):
             )
         if "cls_index" in inspect.signature(weights.core(self.model).forward).parameters:
             raise UserError("This model has a beam-search head, which run_qa.py does not decode.")
+        require_whole_questions(self.eval_dataset)
         self.train_dataset: Rows = without_misfits(self.train_dataset, data_args)
         count_long_answers("training", self.train_dataset, data_args)
         count_long_answers("validation", self.eval_dataset, data_args)

@@ -5,17 +5,23 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import pyarrow as pa
+from datasets import Dataset
 from transformers import BatchEncoding
 from transformers import PreTrainedTokenizerBase as Tokenizer
 
 from utils_common import UserError, lengths
 from utils_common.cache import token_type
-from utils_common.data.rows import NOTE
+from utils_common.data.rows import NOTE, Rows
 
 NOT_A_WORD = -1  # the offset of a token that no answer may start or end on
 
 ANSWER_TOKENS = f"{NOTE}tokens in the shortest answer"  # in a question's first window, and otherwise 0
 MISFIT = f"{NOTE}id, if no window holds the answer"
+FOLLOWING = f"{NOTE}windows of this question that follow"
+REARRANGED = (
+    "The windows to evaluate are no longer those of the questions, whole and in order. Filter, shuffle or "
+    "select the questions, before the windows are made."
+)
 
 # Only a question's first window carries these, so that a long context is stored once.
 QUESTION_COLUMNS = {
@@ -77,6 +83,22 @@ def make_windows(
     return pa.table({name: pa.array(values, types.get(name)) for name, values in columns.items()})
 
 
+def require_whole_questions(windows: Rows) -> None:
+    """An answer is chosen among neighbouring windows, so they must be all of one question's."""
+    if isinstance(windows, dict):
+        for part in windows.values():
+            require_whole_questions(part)
+    elif isinstance(windows, Dataset) and FOLLOWING in windows.column_names:
+        left = 0
+        for name, following in zip(windows["id"][:], windows[FOLLOWING][:], strict=True):
+            is_expected = name is not None if left == 0 else name is None and following == left - 1
+            if not is_expected:
+                raise UserError(REARRANGED)
+            left = following
+        if left:
+            raise UserError(REARRANGED)
+
+
 def _windows(
     question: dict,
     pair: dict,
@@ -113,6 +135,7 @@ def _windows(
                 *(spans[position] or (NOT_A_WORD, NOT_A_WORD) for position in kept), strict=True
             )
             window |= {"null_position": null, "char_starts": starts, "char_ends": ends}
+            window[FOLLOWING] = len(windows) - index - 1
             window |= dict.fromkeys(question) if index else question
         yield window
 

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from itertools import islice
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -45,6 +45,13 @@ def head(dataset: Rows, count: int) -> Rows:
     if is_stream(dataset):
         return list(islice(dataset, count))
     return fetch(dataset, range(min(count, len(dataset))))
+
+
+def without_notes(dataset: Rows, but: Collection[str] = ()) -> Rows:
+    if not isinstance(dataset, datasets.Dataset):
+        return dataset
+    notes = [name for name in dataset.column_names if name.startswith(NOTE) and name not in but]
+    return dataset.remove_columns(notes)
 
 
 def length(row: object) -> int:
@@ -123,8 +130,7 @@ def fingerprint(dataset: Rows, computed_rows: int = 16) -> str:
         return digest(size(dataset))
     if isinstance(dataset, dict):
         return digest({name: fingerprint(part) for name, part in dataset.items()})
-    if isinstance(dataset, datasets.Dataset):
-        dataset = dataset.remove_columns([name for name in dataset.column_names if name.startswith(NOTE)])
+    dataset = without_notes(dataset)
     is_stored = isinstance(dataset, datasets.Dataset | list)  # another kind may load a file for each row
     count = DIGEST_ROWS if is_stored else computed_rows
     numbers = np.linspace(0, len(dataset) - 1, min(count, len(dataset)), dtype=int).tolist()

@@ -76,7 +76,7 @@ def extra_columns(trainer: "Trainer") -> set[str]:
 def _without_unused_columns(trainer: "Trainer", dataset: Rows) -> tuple[Rows, Callable]:
     """The data set and the collator, cut down to the columns that the model or the task takes."""
     if not trainer.args.remove_unused_columns:
-        return dataset, trainer.data_collator
+        return rows.without_notes(dataset, but=extra_columns(trainer)), trainer.data_collator
     models = (weights.unwrap(trainer.model), weights.core(trainer.model))
     taken = {name for model in models for name in inspect.signature(model.forward).parameters}
     taken |= {"label", "label_ids", *trainer.label_names, *extra_columns(trainer)}
