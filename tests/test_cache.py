@@ -198,9 +198,11 @@ def test_a_derived_table_follows_the_helper_that_made_it(flags, tmp_path):
         tables["validation"] = tables["validation"].map(helper.clean)
 """
     mine = edited("glue", tmp_path / "mine.py", line, line + mapping)
+    reading = f"int(open('{tmp_path}/length').read())"  # which no hash of the code can see
+    (tmp_path / "helper.py").write_text(f"def clean(row):\n    return {{'text': row['text'][:{reading}]}}\n")
     losses = []
-    for text, extra in ("row['text']", ""), ("row['text'][:9]", ""), ("row['text'][:9]", "--overwrite_cache"):
-        (tmp_path / "helper.py").write_text(f"def clean(row):\n    return {{'text': {text}}}\n")
+    for length, extra in (99, ""), (9, ""), (9, "--overwrite_cache"):
+        (tmp_path / "length").write_text(str(length))
         tokenisings(tmp_path, mine, f"{flags('glue')} {extra}")
         losses.append(results(tmp_path / "out")["eval_loss"])
     assert losses[0] != losses[1] == losses[2]

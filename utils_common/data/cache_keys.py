@@ -39,7 +39,7 @@ def _describe(value: object) -> object:
     if isinstance(value, Source):
         return [value.name, value.digest, value.layout]
     if isinstance(value, datasets.Dataset):
-        # The fingerprint that `datasets` gives a changed table knows an imported function only by its name.
+        # The fingerprint that `datasets` gives a changed table can stay the same when its rows do not.
         fingerprint = private.fingerprint(value)
         return fingerprint if fingerprint.startswith(AS_CACHED) else rows.content_digest(value)
     if isinstance(value, functools.partial):
