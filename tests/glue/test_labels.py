@@ -4,13 +4,12 @@ import shlex
 from types import SimpleNamespace
 
 import pytest
-from transformers import AutoConfig, HfArgumentParser
+from transformers import AutoConfig, AutoTokenizer, HfArgumentParser
 
 from tests.helpers.tables import table
 from utils_common import Cache, UserError
 from utils_common.arguments import Provenance
-from utils_common.data import user_columns
-from utils_glue import GlueDataArguments, GlueModelArguments, choose_labels, read_examples
+from utils_glue import GlueDataArguments, GlueModelArguments, choose_labels, make_features, read_examples
 
 
 @pytest.fixture
@@ -58,11 +57,16 @@ def test_what_is_not_plain_is_asked_for(choose, model, content, extra, words):
     assert words in str(refusal.value)
 
 
-def test_no_column_of_the_file_is_hidden_by_one_of_ours(choose):
+def test_no_column_of_the_file_is_hidden_by_one_of_ours(choose, models, tmp_path):
     content = "Body,Text,Place,Stars,Label\nsoup,cold,Ripon,1,other\n"
-    _, rows = choose("sentiment", content, "--text_column_names body --label_column_name stars")
-    batch = user_columns.unpack(rows[:], user_columns.names_in(rows[user_columns.PACKED]))
-    assert {name: values[0] for name, values in batch.items()} == {
+    labels, rows = choose("sentiment", content, "--text_column_names body --label_column_name stars")
+
+    def tokenize(batch, **_):
+        return {"input_ids": [[1]], "got": [{name: values[0] for name, values in batch.items()}]}
+
+    cache = Cache(GlueModelArguments(cache_dir=str(tmp_path)), GlueDataArguments())
+    tokenizer = AutoTokenizer.from_pretrained(models / "sentiment")
+    assert make_features(tokenize, {"test": rows}, cache, tokenizer, 8, labels)["test"][0]["got"] == {
         **{"id": "0", "line in the file": 2, "text": "soup", "text_pair": None, "label": "1"},
         **{"body": "soup", "file_text": "cold", "place": "Ripon", "stars": "1", "file_label": "other"},
     }
