@@ -21,7 +21,7 @@ from utils_common.console import peak_memory_mb
 from .jobs import GPT2, SQUAD, SST2
 from .workers import in_new_processes
 
-REPEATS = 3
+REPEATS = 7
 
 
 class _Done(Exception):

@@ -1,10 +1,11 @@
 """Preprocessed tables on disk, found again by what went into them: content, settings and code."""
 
 import copy
+import gc
 import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sized
-from contextlib import nullcontext, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from operator import length_hint
 from pathlib import Path
 
@@ -125,7 +126,8 @@ class Cache:
     def _build(self, entry: Path, build: Callable[[Path, list[str]], None]) -> None:
         with files.staging(self.folder, entry.name) as stage:
             notes: list[str] = []
-            build(stage, notes)
+            with _quick_garbage_collection():
+                build(stage, notes)
             files.write_index(stage / ABOUT, {"job": ranks.job_id(), "notes": notes})
             files.sync(*files.files_in(stage))
             files.remove_folder(entry)
@@ -140,6 +142,16 @@ class Cache:
             key = stage.name.removeprefix(files.PARTIAL)
             with suppress(OSError), nullcontext() if key == own_key else self._lock(key).acquire(timeout=0):
                 shutil.rmtree(stage)
+
+
+@contextmanager
+def _quick_garbage_collection() -> Iterator[None]:
+    """Rows set off many collections, and each would go through all the libraries' objects again."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
 
 
 def _opened(entry: Path) -> datasets.Dataset:

@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import pyarrow as pa
@@ -29,6 +29,7 @@ THRESHOLDS = "label_thresholds"  # in the config
 UNLABELLED = -1  # how the hub marks the rows of a test set
 
 
+@lru_cache(maxsize=4096)  # a file's labels repeat
 def _key(name: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", name).split()).casefold()
 
