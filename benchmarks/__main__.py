@@ -107,7 +107,7 @@ def report(name: str, measurements: Measurements, rate: float) -> None:
         spread = (max(ratios) - min(ratios)) / median(ratios)
         cells = (
             f"{name} | {side} | {median(speeds[side]):,.0f}",
-            f"{median(ratios):.2f}x | {spread:.0%}" if side != last else "|",
+            f"{median(ratios):.2f}x | {spread:.1%}" if side != last else "|",
             f"{middle(side, 'padding'):.0%}" if side != "2 ranks" else "",
             f"{middle(side, 'seconds') / (middle(side, 'flops') / rate):.2f}" if side != "2 ranks" else "",
             f"{middle(side, 'memory_mb'):,.0f} | {middle(side, 'start_up'):.1f}",

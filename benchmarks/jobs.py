@@ -29,7 +29,7 @@ class Job:
 JOBS = {
     "sst2-eval": Job("glue", SST2, "glue/SST-2/dev.tsv", 872, 8, 128),
     "squad-eval": Job("qa", SQUAD, "squad/dev-v1.1.json", 128, 8, 384),
-    "sst2-train": Job("glue", SST2, "glue/SST-2/train.tsv", 512, 32, 128, trains=True, baselines=("tuned",)),
+    "sst2-train": Job("glue", SST2, "glue/SST-2/train.tsv", 1024, 32, 128, trains=True, baselines=("tuned",)),
     "squad-train": Job(
         "qa", SQUAD, "squad/train-v1.1.slice.json", 72, 12, 384, trains=True, baselines=("tuned",)
     ),
