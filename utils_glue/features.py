@@ -9,7 +9,7 @@ import pyarrow as pa
 from datasets import Dataset
 from transformers import PreTrainedTokenizerBase
 
-from utils_common import Batch, Cache, UserError
+from utils_common import Batch, Cache, UserError, private
 from utils_common.cache import token_type
 from utils_common.console import log
 from utils_common.data.rows import NOTE
@@ -18,7 +18,6 @@ from .examples import OUR_NOTES
 from .labels import Labels
 
 CHARACTERS_A_TOKEN = 6  # or fewer, in most texts
-ROW = NOTE + "row of the {} table"
 
 
 def make_features(
@@ -39,18 +38,25 @@ def make_features(
         log.info(f"{split}: using {len(table):,} rows, {truncated:,} truncated to {max_length} tokens")
         features[split] = made.remove_columns("truncated")
         if len(made) == len(table):
-            features[split] = features[split].add_column(ROW.format(split), np.arange(len(table)))
+            features[split] = features[split].add_column(_row_column(table), np.arange(len(table)))
     return features
+
+
+def _row_column(table: Dataset) -> str:
+    """Named after the table as it is now, because its row numbers hold for no other."""
+    return f"{NOTE}row of the table {private.fingerprint(table)}"
 
 
 def rows_behind(features: dict[str, Dataset], tables: dict[str, Dataset], split: str) -> Dataset:
     """The table's row for each feature, also after a script has shuffled or filtered those."""
-    made, table, column = features[split], tables[split], ROW.format(split)
+    made, table = features[split], tables[split]
+    column = _row_column(table)
     numbers = made[column][:] if column in made.column_names else [None]
     if None in numbers or not set(OUR_NOTES) <= set(table.column_names):
         raise UserError(
             f"The {split} features cannot be traced to the rows of the {split} data. Let tokenize return "
-            "one row for each that it gets, keep the columns that you did not add, and add no features."
+            "one row for each that it gets, keep the columns that you did not add, add no features, and "
+            "change no table after make_features."
         )
     return table.select(numbers, keep_in_memory=True)
 

@@ -77,6 +77,13 @@ def test_features_of_another_split_are_refused(scoring, tmp_path):
     script(mine, f"{scoring} --output_dir {tmp_path}/out", 2).refused("test features cannot be traced")
 
 
+def test_a_table_that_changes_after_its_features_are_made_is_refused(scoring, tmp_path):
+    line = PLACES["features"]
+    change = "        tables['validation'] = tables['validation'].shuffle(seed=1)\n"
+    mine = edited("glue", tmp_path / "mine.py", line, change + line)
+    script(mine, f"{scoring} --output_dir {tmp_path}/out").refused("change no table after make_features")
+
+
 def test_the_row_numbers_do_not_reach_a_collator_that_takes_all_columns(scoring, tmp_path):
     call = "model(**self.model_inputs(inputs))"
     mine = edited("glue", tmp_path / "mine.py", call, f"{call}\n        print('columns:', *inputs)")
