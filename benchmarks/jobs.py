@@ -34,7 +34,7 @@ JOBS = {
         "qa", SQUAD, "squad/train-v1.1.slice.json", 72, 12, 384, trains=True, baselines=("tuned",)
     ),
     # Blocks have no padding to tune.
-    "clm-eval": Job("clm", GPT2, "wikitext2/test.txt", 24, 8, 1024, baselines=("stock",)),
+    "clm-eval": Job("clm", GPT2, "wikitext2/test.txt", 64, 8, 1024, baselines=("stock",)),
     "clm-train": Job("clm", GPT2, "wikitext2/test.txt", 12, 2, 512, trains=True, baselines=("stock",)),
     "chat-eval": Job("clm", INSTRUCT, "gsm8k/test.jsonl", 48, 8, 1024, baselines=("trl",)),
     "chat-lora": Job(
