@@ -12,6 +12,7 @@ from tests.helpers import faults
 from tests.helpers.launch import script, spawn
 from utils_common import TrainingArguments, UserError, cli
 from utils_common.distributed import devices, ranks
+from utils_common.distributed.heartbeat import Heartbeat
 
 pytestmark = pytest.mark.cpu
 
@@ -65,6 +66,25 @@ def test_ranks_that_are_blocked_behind_a_dead_one_end(flags, tmp_path, dead):
     job = script("glue", command, 3, before=partial(kill_one_and_block_the_others, dead), timeout=60)
     assert 0 not in job.codes and job.seconds_apart < 30
     assert job.log.count(f"rank {dead} has died") == 2, job.log
+
+
+def kill_rank_0_just_after_a_look_at_it():
+    look, has_seen = Heartbeat.dead_rank, []
+
+    def late(self):
+        if (dead := look(self)) is None or has_seen:
+            return dead
+        has_seen.append(dead)
+        return None
+
+    Heartbeat.dead_rank = late
+    kill_one_and_block_the_others(0)
+
+
+def test_a_death_is_named_also_if_the_store_shows_it_first(flags, tmp_path):
+    command = f"{flags('glue')} --do_train --output_dir {tmp_path}"
+    job = script("glue", command, 2, before=kill_rank_0_just_after_a_look_at_it, timeout=60)
+    assert 0 not in job.codes and "rank 0 has died" in job.logs[1], job.log
 
 
 def hold_the_gil():

@@ -18,6 +18,7 @@ from .heartbeat import Heartbeat
 POLL_SECONDS = 0.5
 ROLL_CALL_SECONDS = 3
 GRACE_SECONDS = 5  # for a rank to end by itself, with its own traceback, after another has failed
+DEAD = "rank {} has died, or its machine cannot be reached"
 LOST_CONTACT = re.compile(
     r"gloo|nccl|connection (closed|reset|to the first)|timed out waiting", re.IGNORECASE
 )
@@ -96,7 +97,7 @@ class Watchdog:
         while self.alarm is None and not self.stopped.wait(POLL_SECONDS):
             try:
                 if (dead := self.heartbeat.dead_rank()) is not None:
-                    cause = f"rank {dead} has died, or its machine cannot be reached"
+                    cause = DEAD.format(dead)
                     if dead == 0:  # the store may have gone with it, and would keep us waiting
                         self.alarm = Alarm(dead, False, cause)
                         break
@@ -106,6 +107,9 @@ class Watchdog:
                     if not self.store.check([f"stood/{self.rank}"]):
                         self.store.set(f"stood/{self.rank}", main_thread_stack())
             except RuntimeError:
-                self.alarm = self.alarm or Alarm(0, False, "the connection to the first node is lost")
+                time.sleep(POLL_SECONDS)  # a process that dies closes its connections one by one
+                has_died = self.heartbeat.dead_rank() == 0
+                cause = DEAD.format(0) if has_died else "the connection to the first node is lost"
+                self.alarm = self.alarm or Alarm(0, False, cause)
         if not self.stopped.wait(GRACE_SECONDS) and self.alarm is not None:
             end_process(f"rank {self.rank} is ending, because: {self.alarm.cause}", 1)
