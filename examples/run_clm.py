@@ -108,6 +108,7 @@ def main() -> None:
         data_args=data_args,
         keep_tokens=bool(extra_metrics.modules),
     )
+    utils_clm.check_rows(rows, data_args)
     if args.dry_run:
         dry_run(trainer, rows)
         return

@@ -39,6 +39,7 @@ def tokenize(batch: Batch, tokenizer: Tokenizer, max_length: int, labels: Labels
     features = tokenizer(
         *utils_glue.shortened(texts, tokenizer, max_length), truncation=True, max_length=max_length
     )
+    features[utils_glue.ROW] = batch[utils_glue.ROW]  # so that you may drop or reorder the batch's rows
     if "label" in batch:
         features["labels"] = [labels.value(label) for label in batch["label"]]
     return features
@@ -109,13 +110,14 @@ def main() -> None:
         compute_metrics=compute_metrics,
         preprocess_logits_for_metrics=lambda logits, _: logits[0] if isinstance(logits, tuple) else logits,
     )
+    utils_glue.check_features(features, tables)
     if args.dry_run:
         dry_run(trainer, features)
         return
 
     with trainer.job("text-classification"):
         if args.do_train:
-            trainer.train_and_save(samples=len(tables["train"]))
+            trainer.train_and_save(samples=len(features["train"]))
         if args.do_eval:
             utils_glue.evaluate(trainer, features, tables, labels, data_args, glue_args.tune_thresholds)
         if args.do_predict:

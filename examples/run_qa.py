@@ -97,6 +97,7 @@ def main() -> None:
         processing_class=tokenizer,
         compute_metrics=compute_metrics,
     )
+    utils_qa.check_windows(questions, windows)
     if args.dry_run:
         dry_run(trainer, windows)
         return

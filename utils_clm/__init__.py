@@ -8,7 +8,7 @@ from .flags import ClmDataArguments, ClmModelArguments
 from .margins import measures
 from .packing import tokenize_pieces
 from .reports import evaluate
-from .rows import make_rows
+from .rows import check_rows, make_rows
 from .scores import score, scored_tokens
 from .splits import find_corpora
 from .trainer import ClmTrainer
@@ -17,6 +17,7 @@ __all__ = [
     "ClmDataArguments",
     "ClmModelArguments",
     "ClmTrainer",
+    "check_rows",
     "choose_block_size",
     "evaluate",
     "exact_match",

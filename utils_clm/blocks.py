@@ -68,15 +68,15 @@ def _stored(
     cache: Cache, corpus: Corpus, tokenize: Callable, settings: dict, shape: dict
 ) -> datasets.Dataset:
     tokens = cache.map(tokenize, cache.rows(_pieces, PIECES, corpus=corpus), **settings)
-    features = block_features(settings["tokenizer"])
+    features = token_features(settings["tokenizer"]) | {"bytes": COUNT, "rows": COUNT}
     features |= dict.fromkeys(added_columns(tokens.column_names), NUMBERS)
     features |= dict.fromkeys((UNIT, TOKEN_BYTES) if shape["by"] else (), TOKENS)
     return cache.rows(_blocks, datasets.Features(features), tokens=tokens, **shape)
 
 
-def block_features(tokenizer: PreTrainedTokenizerBase) -> dict:
+def token_features(tokenizer: PreTrainedTokenizerBase) -> dict:
     ids = datasets.List(datasets.Value(token_type(tokenizer)))
-    return {"input_ids": ids, "labels": TOKENS, "bytes": COUNT, "rows": COUNT}
+    return {"input_ids": ids, "labels": TOKENS}
 
 
 def _pieces(notes: list[str], corpus: Corpus) -> Iterator[dict]:

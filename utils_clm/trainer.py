@@ -57,7 +57,7 @@ class ClmTrainer(Trainer):
                 "bidirectional encoder does, so its perplexity would mean nothing. Give a causal language "
                 "model."
             )
-        self.keep_tokens = keep_tokens
+        self.keep_tokens, self.chat = keep_tokens, chat
         # Compilers and fused kernels have their own ways with the head.
         self.slices_head = not (
             self.label_smoother or self.is_compiled or self.args.use_liger_kernel
@@ -158,6 +158,7 @@ class ClmTrainer(Trainer):
         losses, predicted = scores[..., 0], scores[..., 1].long()
         is_scored = targets != IGNORE
         plain_loss = losses.contiguous().sum() / is_scored.sum().clamp(min=1)
+        inputs = {**inputs, "bytes": self._scored_bytes(inputs, targets)}
         sums = {
             "loss": losses.sum(dim=1),
             "tokens": is_scored.sum(dim=1),
@@ -171,6 +172,15 @@ class ClmTrainer(Trainer):
         if self.keep_tokens:
             return loss, sums | {"predicted": predicted}, targets
         return loss, sums, sums["tokens"]
+
+    def _scored_bytes(self, inputs: Inputs, targets: Tensor) -> Tensor:
+        """By the labels as they are now, since a script may have changed them."""
+        if TOKEN_BYTES in inputs:
+            return (_next(inputs[TOKEN_BYTES], 0) * (targets != IGNORE)).sum(dim=1)
+        if self.chat is None:  # a training block, which knows only its sum
+            return inputs["bytes"]
+        texts = (self.chat.as_text(row[row != IGNORE].tolist()) for row in targets.cpu())
+        return targets.new_tensor([len(text.encode()) for text in texts])
 
     def post_process(self, dataset: Rows, predictions: dict, labels: object) -> tuple[dict, object]:
         self.latest_sums = predictions

@@ -69,8 +69,9 @@ class Cache:
             workers = min(self.workers, len(spans))
 
             def convert(span: dict) -> object:
-                rows = table[span["start"][0] : span["stop"][0]]
-                return function(user_columns.unpack(rows, names), **settings)
+                batch = user_columns.unpack(table[span["start"][0] : span["stop"][0]], names)
+                batch.start = span["start"][0]
+                return function(batch, **settings)
 
             spans.map(
                 convert,

@@ -1,7 +1,7 @@
 """Text classification and regression: GLUE's tasks, columns, labels, scores and prediction files."""
 
 from .examples import read_examples
-from .features import make_features, shortened
+from .features import ROW, check_features, make_features, shortened
 from .flags import GlueDataArguments, GlueModelArguments, GlueTrainingArguments
 from .labels import Labels, choose_labels
 from .margins import measures
@@ -12,12 +12,14 @@ from .thresholds import check_tuning
 from .weights import GlueTrainer, add_weights
 
 __all__ = [
+    "ROW",
     "GlueDataArguments",
     "GlueModelArguments",
     "GlueTrainer",
     "GlueTrainingArguments",
     "Labels",
     "add_weights",
+    "check_features",
     "check_tuning",
     "choose_labels",
     "decide",

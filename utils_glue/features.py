@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping
 from itertools import chain
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 from datasets import Dataset
 from transformers import PreTrainedTokenizerBase
@@ -12,11 +11,12 @@ from transformers import PreTrainedTokenizerBase
 from utils_common import Batch, Cache, UserError, private
 from utils_common.cache import token_type
 from utils_common.console import log
-from utils_common.data.rows import NOTE
+from utils_common.data.rows import NOTE, column
 
 from .examples import OUR_NOTES
 from .labels import Labels
 
+ROW = "row of the table"  # `tokenize` gets this column, and hands it back with the rows that it keeps
 CHARACTERS_A_TOKEN = 6  # or fewer, in most texts
 
 
@@ -35,10 +35,8 @@ def make_features(
     for split, table in tables.items():
         made = cache.map(_marking_truncation, table, tokenize=tokenize, settings=settings)
         truncated = sum(made["truncated"][:])
-        log.info(f"{split}: using {len(table):,} rows, {truncated:,} truncated to {max_length} tokens")
-        features[split] = made.remove_columns("truncated")
-        if len(made) == len(table):
-            features[split] = features[split].add_column(_row_column(table), np.arange(len(table)))
+        log.info(f"{split}: using {len(made):,} rows, {truncated:,} truncated to {max_length} tokens")
+        features[split] = made.remove_columns("truncated").rename_column(ROW, _row_column(table))
     return features
 
 
@@ -47,22 +45,32 @@ def _row_column(table: Dataset) -> str:
     return f"{NOTE}row of the table {private.fingerprint(table)}"
 
 
+def check_features(features: dict[str, Dataset], tables: dict[str, Dataset]) -> None:
+    """Refuse now what could not be reported after the training."""
+    for split in features:
+        if split != "train":
+            rows_behind(features, tables, split)
+
+
 def rows_behind(features: dict[str, Dataset], tables: dict[str, Dataset], split: str) -> Dataset:
     """The table's row for each feature, also after a script has shuffled or filtered those."""
-    made, table = features[split], tables[split]
-    column = _row_column(table)
-    numbers = made[column][:] if column in made.column_names else [None]
-    if None in numbers or not set(OUR_NOTES) <= set(table.column_names):
+    if not len(features[split]):
+        raise UserError(f"No {split} features are left.")
+    table = tables.get(split)
+    numbers = [] if table is None else column(features[split], _row_column(table))
+    if table is None or not numbers or None in numbers or not set(OUR_NOTES) <= set(table.column_names):
         raise UserError(
             f"The {split} features cannot be traced to the rows of the {split} data. Let tokenize return "
-            "one row for each that it gets, keep the columns that you did not add, add no features, and "
+            "the column utils_glue.ROW, keep the columns that you did not add, add no features, and "
             "change no table after make_features."
         )
-    return table.select(numbers, keep_in_memory=True)
+    return table.with_format(None).select(numbers, keep_in_memory=True)
 
 
 def _marking_truncation(batch: Batch, tokenize: Callable[..., Mapping], settings: dict) -> pa.Table:
-    features = tokenize(Batch({name: batch[name] for name in batch if name not in OUR_NOTES}), **settings)
+    numbers = range(batch.start, batch.start + len(batch["text"]))
+    given = Batch({name: batch[name] for name in batch if name not in OUR_NOTES} | {ROW: list(numbers)})
+    features = tokenize(given, **settings)
     if encodings := getattr(features, "encodings", None):
         truncated = [bool(encoding.overflowing) for encoding in encodings]
     else:  # only a fast tokenizer's own result tells a cut row from one that just fits
@@ -72,8 +80,10 @@ def _marking_truncation(batch: Batch, tokenize: Callable[..., Mapping], settings
         "attention_mask": "int8",
         "token_type_ids": "int8",
     }
-    types = {name: pa.list_(pa.type_for_alias(kind)) for name, kind in narrow.items()}
-    columns = {**features, "truncated": truncated}
+    types = {name: pa.list_(pa.type_for_alias(kind)) for name, kind in narrow.items()} | {ROW: pa.int64()}
+    # Without the column, as many rows as went in are taken to be in their order.
+    assumed = list(numbers) if len(truncated) == len(numbers) else [None] * len(truncated)
+    columns = {**features, ROW: features.get(ROW, assumed), "truncated": truncated}
     arrays = {name: pa.array(_as_lists(values)) for name, values in columns.items()}
     return pa.table({name: array.cast(types.get(name, array.type)) for name, array in arrays.items()})
 

@@ -1,7 +1,5 @@
 """Weights for classes and rows. They shape the training, and no score."""
 
-import json
-
 import numpy as np
 import pyarrow as pa
 import torch
@@ -9,7 +7,7 @@ from datasets import Dataset
 
 from utils_common import Inputs, Trainer, UserError
 from utils_common.console import first_few, log
-from utils_common.data import user_columns
+from utils_common.data import rows, user_columns
 from utils_common.data.cells import as_number, column_key
 from utils_common.flags import split_commas
 
@@ -38,7 +36,7 @@ def add_weights(
     if flags.weight_column_name:
         weights = _row_weights(rows_behind(features, tables, "train"), flags.weight_column_name)
     if flags.class_weights:
-        true = np.array(train["labels"][:])
+        true = np.array(rows.column(train, "labels"))
         by_class = _class_weights(split_commas(flags.class_weights) or [], true, labels)
         named = [f"{name} {weight:.3g}" for name, weight in zip(labels.names or (), by_class, strict=True)]
         log.info(f"Class weights: {first_few(named)}")
@@ -52,9 +50,10 @@ def add_weights(
 
 
 def _row_weights(table: Dataset, column: str) -> np.ndarray:
-    weights = []
-    for number, packed in enumerate(table[user_columns.PACKED][:]):
-        weight = as_number(json.loads(packed).get(column_key(column)))
+    weights, name = [], column_key(column)
+    needed = table.select_columns([one for one in (name, user_columns.PACKED) if one in table.column_names])
+    for number, cell in enumerate(user_columns.unpack(needed[:], [name])[name]):
+        weight = as_number(cell)
         if weight is None or weight < 0:
             raise UserError(
                 f"{place_of(table, number)}: --weight_column_name needs a number of 0 or more in the column "

@@ -1,23 +1,17 @@
 """Answers that are too long to be learnt, or to be predicted."""
 
-from datasets import Dataset
-
 from utils_common import UserError
 from utils_common.console import log, printable
-from utils_common.data.rows import Rows
+from utils_common.data.rows import Rows, column
 from utils_common.data.text_files import BadRow, BadRows
 
 from .flags import QaDataArguments
 from .windows import ANSWER_TOKENS, MISFIT
 
 
-def _note(windows: Rows, name: str) -> list:
-    return windows[name][:] if isinstance(windows, Dataset) and name in windows.column_names else []
-
-
 def without_misfits(windows: Rows, data_args: QaDataArguments) -> Rows:
     """An answer that no window holds would be learnt as "no answer"."""
-    misfits, bad_rows = _note(windows, MISFIT), BadRows(data_args.skip_bad_rows)
+    misfits, bad_rows = column(windows, MISFIT), BadRows(data_args.skip_bad_rows)
     for name in dict.fromkeys(filter(None, misfits)):
         bad_rows.report(
             BadRow(
@@ -35,7 +29,7 @@ def without_misfits(windows: Rows, data_args: QaDataArguments) -> Rows:
 
 
 def count_long_answers(what: str, windows: Rows, data_args: QaDataArguments) -> None:
-    lengths = [tokens for tokens in _note(windows, ANSWER_TOKENS) if tokens]
+    lengths = [tokens for tokens in column(windows, ANSWER_TOKENS) if tokens]
     limit = data_args.max_answer_length
     if too_long := sum(tokens > limit for tokens in lengths):
         log.warning(

@@ -13,8 +13,10 @@ from .scores import match
 FEWEST_ARTICLES = 10
 
 
-def evidence_of(split: str, questions: Dataset, said: list[str], negatives: bool) -> Evidence:
-    golds, articles = questions["answers"][:], questions[ARTICLE][:]
+def evidence_of(
+    split: str, questions: Dataset, said: list[str], golds: list[list[str]], negatives: bool
+) -> Evidence:
+    articles = questions[ARTICLE][:]
     exact, f1 = zip(
         *(match(text, gold, negatives) for text, gold in zip(said, golds, strict=True)), strict=True
     )

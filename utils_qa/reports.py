@@ -13,7 +13,7 @@ from .margins import evidence_of, measures
 from .questions import LINE
 from .scores import match
 from .trainer import QaTrainer
-from .windows import REARRANGED, Windowing, require_whole_questions
+from .windows import REARRANGED, Windowing
 
 MISTAKES_SHOWN = 20
 
@@ -32,17 +32,22 @@ def answer(
     for split in splits.in_phase(questions, phase):
         prefix, _ = splits.affixes(split)
         if windows[split] is not trainer.eval_dataset:
-            require_whole_questions(windows[split])
             count_long_answers(split, windows[split], trainer.data_args)
         output = trainer.predict(windows[split], metric_key_prefix=prefix)
-        write_predictions(trainer, prefix, questions[split], output)
+        asked = questions[split].with_format(None)
+        write_predictions(trainer, prefix, asked, output)
         is_scored = output.predictions is not None and output.label_ids is not None
         if is_scored and trainer.is_world_process_zero():
             said = [prediction.text for prediction in output.predictions]
-            rows = evidence_of(split, questions[split], said, trainer.data_args.version_2_with_negative)
+            rows = evidence_of(split, asked, said, _golds(output), trainer.data_args.version_2_with_negative)
             trainer.output.write_intervals(rows, measures(rows), output.metrics)
         metrics |= output.metrics
     trainer.save_metrics(phase, metrics)
+
+
+def _golds(output: PredictionOutput) -> list[list[str]]:
+    """The answers that were scored, which `tokenize` may have changed."""
+    return [reference["answers"]["text"] for reference in output.label_ids]
 
 
 def write_predictions(trainer: QaTrainer, phase: str, questions: Dataset, output: PredictionOutput) -> None:
@@ -70,7 +75,7 @@ def write_predictions(trainer: QaTrainer, phase: str, questions: Dataset, output
     if output.label_ids is None:
         return
 
-    golds = [reference["answers"]["text"] for reference in output.label_ids]
+    golds = _golds(output)
     f1 = [
         match(prediction.text, gold, negatives)[1]
         for prediction, gold in zip(predictions, golds, strict=True)

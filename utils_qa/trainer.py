@@ -8,7 +8,7 @@ from datasets import Dataset
 from torch import nn
 
 from utils_common import Inputs, Trainer, UserError
-from utils_common.data.rows import Rows
+from utils_common.data.rows import Rows, column
 from utils_common.storage import weights
 
 from .flags import QaDataArguments
@@ -83,7 +83,7 @@ class QaTrainer(Trainer):
     def post_process(
         self, dataset: Dataset, predictions: dict, labels: None
     ) -> tuple[list[Prediction], list | None]:
-        ids, contexts = dataset["id"][:], dataset["context"][:]
+        ids, contexts = column(dataset, "id"), column(dataset, "context")
         firsts = [number for number, name in enumerate(ids) if name is not None]
         threshold = (
             self.data_args.null_score_diff_threshold if self.data_args.version_2_with_negative else None
@@ -99,7 +99,7 @@ class QaTrainer(Trainer):
         ]
         if "answers" not in dataset.column_names:
             return answers, None
-        texts, starts = dataset["answers"][:], dataset["answer_starts"][:]
+        texts, starts = column(dataset, "answers"), column(dataset, "answer_starts")
         return answers, [
             {"id": ids[n], "answers": {"text": texts[n], "answer_start": starts[n]}} for n in firsts
         ]

@@ -11,7 +11,7 @@ from transformers import PreTrainedTokenizerBase as Tokenizer
 
 from utils_common import UserError, lengths
 from utils_common.cache import token_type
-from utils_common.data.rows import NOTE, Rows
+from utils_common.data.rows import NOTE, Rows, column
 
 NOT_A_WORD = -1  # the offset of a token that no answer may start or end on
 
@@ -83,6 +83,16 @@ def make_windows(
     return pa.table({name: pa.array(values, types.get(name)) for name, values in columns.items()})
 
 
+def check_windows(questions: dict[str, Dataset], windows: dict[str, Dataset]) -> None:
+    """Refuse now what could not be reported after the training."""
+    for split, part in windows.items():
+        if split != "train":
+            require_whole_questions(part)
+            asked = [name for name in column(part, "id") if name is not None]
+            if asked != column(questions.get(split), "id"):
+                raise UserError(REARRANGED)
+
+
 def require_whole_questions(windows: Rows) -> None:
     """An answer is chosen among neighbouring windows, so they must be all of one question's."""
     if isinstance(windows, dict):
@@ -90,7 +100,7 @@ def require_whole_questions(windows: Rows) -> None:
             require_whole_questions(part)
     elif isinstance(windows, Dataset) and FOLLOWING in windows.column_names:
         left = 0
-        for name, following in zip(windows["id"][:], windows[FOLLOWING][:], strict=True):
+        for name, following in zip(column(windows, "id"), column(windows, FOLLOWING), strict=True):
             is_expected = name is not None if left == 0 else name is None and following == left - 1
             if not is_expected:
                 raise UserError(REARRANGED)

@@ -69,4 +69,5 @@ def test_no_column_of_the_file_is_hidden_by_one_of_ours(choose, models, tmp_path
     assert make_features(tokenize, {"test": rows}, cache, tokenizer, 8, labels)["test"][0]["got"] == {
         **{"id": "0", "line in the file": 2, "text": "soup", "text_pair": None, "label": "1"},
         **{"body": "soup", "file_text": "cold", "place": "Ripon", "stars": "1", "file_label": "other"},
+        "row of the table": 0,
     }

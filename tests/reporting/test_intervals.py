@@ -33,8 +33,9 @@ def test_squad_by_article():
         )
     )
     said = json.loads((folder / "predictions-bert-v1.1.json").read_text())
+    texts, golds = [said[row["id"]] for row in rows], [row["answers"] for row in rows]
     evidence = utils_qa.margins.evidence_of(
-        "validation", datasets.Dataset.from_list(rows), [said[row["id"]] for row in rows], False
+        "validation", datasets.Dataset.from_list(rows), texts, golds, False
     )
     found = utils_qa.measures(evidence)["f1"].interval()
     assert (found.low, found.high, found.units) == pytest.approx((91.2496, 93.1415, 48), abs=1e-4)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import datasets
 
 from utils_common import Trainer
-from utils_common.data.rows import Rows
+from utils_common.data.rows import Rows, column
 from utils_common.reporting.board import tag_of
 from utils_common.training.generation import Generator
 
@@ -38,7 +38,9 @@ class Answerer:
         self.latest: list[Answer] = []
 
     def answer(self, rows: Rows) -> list[Answer]:
-        notes = rows[QUESTION] if isinstance(rows, datasets.Dataset) else (row[QUESTION] for row in rows)
+        notes = (
+            column(rows, QUESTION) if isinstance(rows, datasets.Dataset) else (row[QUESTION] for row in rows)
+        )
         questions = [json.loads(note) for note in notes if note]
         end = self.chat.template.end if self.chat.template else None
         written = self.generator.run([question["ids"] for question in questions], self.max_new_tokens, end)

@@ -18,7 +18,7 @@ from utils_common.data.cells import Row
 from utils_common.data.rows import NOTE, Rows, digest
 from utils_common.data.text_files import BadRow, BadRows
 
-from ..blocks import COUNT, TEXT, block_features, shuffle_seed
+from ..blocks import COUNT, TEXT, shuffle_seed, token_features
 from ..configs import choose_block_size
 from ..flags import ClmDataArguments
 from ..packing import UNIT
@@ -65,7 +65,9 @@ def make_chat_rows(
     if data_args.streaming and split != "test":
         return ResumableStream(encoder.logged, shuffle_seed(split, args))
     features = datasets.Features(
-        block_features(chat.tokenizer) | {UNIT: COUNT} | ({QUESTION: TEXT} if generates else {})
+        token_features(chat.tokenizer)
+        | {"rows": COUNT, UNIT: COUNT}
+        | ({QUESTION: TEXT} if generates else {})
     )
     table = cache.rows(_encoded, features, encoder=encoder)
     if not len(table):
@@ -133,8 +135,7 @@ class _Encoder:
         if missing := sum(len(_targets(one)) for one in whole) - sum(len(_targets(one)) for one in kept):
             lost.update(rows=1, targets=missing)
         for sequence in kept:
-            text = self.chat.as_text(_targets(sequence))
-            sequence |= {"bytes": len(text.encode()), "rows": int(sequence is kept[0]), UNIT: row.number}
+            sequence |= {"rows": int(sequence is kept[0]), UNIT: row.number}
             sequence |= {QUESTION: json.dumps(question) if sequence is kept[0] else ""} if question else {}
         return kept
 

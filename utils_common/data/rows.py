@@ -47,6 +47,24 @@ def head(dataset: Rows, count: int) -> Rows:
     return fetch(dataset, range(min(count, len(dataset))))
 
 
+def column(dataset: Rows, name: str) -> list:
+    """Plain values, whatever format a script has set. Empty if this is no table with such a column."""
+    is_there = isinstance(dataset, datasets.Dataset) and name in dataset.column_names
+    return dataset.with_format(None)[name][:] if is_there else []
+
+
+def showing(dataset: Rows, names: Collection[str]) -> Rows:
+    """With these columns in each row, also where a script's `set_format` has listed only the model's."""
+    if not isinstance(dataset, datasets.Dataset):
+        return dataset
+    form = dataset.format
+    hidden = [name for name in dataset.column_names if name in names and name not in form["columns"]]
+    if not hidden:
+        return dataset
+    shown = form["columns"] + hidden
+    return dataset.with_format(form["type"], shown, form["output_all_columns"], **form["format_kwargs"])
+
+
 def without_notes(dataset: Rows, but: Collection[str] = ()) -> Rows:
     if not isinstance(dataset, datasets.Dataset):
         return dataset

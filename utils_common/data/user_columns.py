@@ -18,6 +18,8 @@ ENCODER = json.JSONEncoder(default=str)
 class Batch(dict[str, list]):
     """What `tokenize` gets: a list of values for each column."""
 
+    start = 0  # the number of its first row in the table, where `Cache.map` made it
+
     def __missing__(self, name: str) -> NoReturn:
         raise MissingColumn(f"tokenize asks for the column {name!r}, and this data has {', '.join(self)}.")
 
@@ -43,8 +45,9 @@ def names_in(cells: Iterable[str]) -> list[str]:
 
 
 def unpack(batch: Mapping[str, list], names: Sequence[str]) -> Batch:
-    """A row that lacks one of the columns has None there."""
+    """A row that lacks one of the columns has None there. A column that a script has added wins."""
     columns = Batch({name: batch[name] for name in batch if name != PACKED})
+    names = [name for name in names if name.removesuffix(IS_THE_TEXT) not in columns]
     stored = [name for name in names if not name.endswith(IS_THE_TEXT)]
     others = [json.loads(cell) for cell in batch[PACKED]] if stored else []
     columns |= {name: [row.get(name) for row in others] for name in stored}

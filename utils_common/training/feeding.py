@@ -75,6 +75,7 @@ def extra_columns(trainer: "Trainer") -> set[str]:
 
 def _without_unused_columns(trainer: "Trainer", dataset: Rows) -> tuple[Rows, Callable]:
     """The data set and the collator, cut down to the columns that the model or the task takes."""
+    dataset = rows.showing(dataset, extra_columns(trainer))
     if not trainer.args.remove_unused_columns:
         return rows.without_notes(dataset, but=extra_columns(trainer)), trainer.data_collator
     models = (weights.unwrap(trainer.model), weights.core(trainer.model))
