@@ -34,11 +34,11 @@ JOBS = {
         "qa", SQUAD, "squad/train-v1.1.slice.json", 72, 12, 384, trains=True, baselines=("tuned",)
     ),
     # Blocks have no padding to tune.
-    "clm-eval": Job("clm", GPT2, "wikitext2/test.txt", 64, 8, 1024, baselines=("stock",)),
+    "clm-eval": Job("clm", GPT2, "wikitext2/test.txt", 40, 8, 1024, baselines=("stock",)),
     "clm-train": Job("clm", GPT2, "wikitext2/test.txt", 12, 2, 512, trains=True, baselines=("stock",)),
     "chat-eval": Job("clm", INSTRUCT, "gsm8k/test.jsonl", 48, 8, 1024, baselines=("trl",)),
     "chat-lora": Job(
-        "clm", INSTRUCT, "gsm8k/train.head2000.jsonl", 32, 8, 1024, trains=True, baselines=("trl",)
+        "clm", INSTRUCT, "gsm8k/train.head2000.jsonl", 48, 8, 1024, trains=True, baselines=("trl",)
     ),
 }
 

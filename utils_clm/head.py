@@ -1,5 +1,6 @@
 """The language-model head, applied in slices, so that full logits never exist."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -12,18 +13,26 @@ from utils_common.collate import IGNORE
 CPU_POSITIONS, GPU_POSITIONS = 128, 2048
 TIMES_FOR_TRAINING = 4
 CPU_VOCABULARY = 1024  # tokens in one product. A CPU takes 1.5 times as long over the whole head at once.
+SOFTMAX_PARTS = 8  # of a slice in evaluation, so that the softmax needs little memory of its own
 
 
-def _slices(hidden: Tensor, times: int = 1) -> list[slice]:
+def _sliced_logits(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, times: int = 1
+) -> Iterator[tuple[slice, Tensor]]:
+    """Each slice of the positions, with logits that hold until the next one is asked for."""
     size = CPU_POSITIONS * times if hidden.is_cpu else GPU_POSITIONS
-    return [slice(start, start + size) for start in range(0, len(hidden), size)]
-
-
-def _logits(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    parts = [slice(start, start + size) for start in range(0, len(hidden), size)]
     if not hidden.is_cpu:
-        return linear(hidden, weight, bias)
-    logits = torch.cat([linear(hidden, part) for part in weight.split(CPU_VOCABULARY)], dim=1)
-    return logits if bias is None else logits.add_(bias)
+        yield from ((part, linear(hidden[part], weight, bias)) for part in parts)
+        return
+    # The slices share one buffer, of autocast's type. New memory for each would cost a sixth in page faults.
+    buffer = linear(hidden[:0], weight[:0]).new_empty(min(size, len(hidden)), len(weight))
+    for part in parts:
+        logits = buffer[: len(hidden[part])]
+        for start in range(0, len(weight), CPU_VOCABULARY):
+            tokens = slice(start, start + CPU_VOCABULARY)
+            logits[:, tokens] = linear(hidden[part], weight[tokens])
+        yield part, logits if bias is None else logits.add_(bias)
 
 
 def token_scores(logits: Tensor, targets: Tensor) -> Tensor:
@@ -38,7 +47,9 @@ def scores_in_slices(hidden: Tensor, weight: Tensor, bias: Tensor | None, target
     flat, wanted = hidden[is_scored], targets[is_scored]
     scores = hidden.new_zeros((*targets.shape, 2), dtype=torch.float32)
     if len(flat):
-        parts = [token_scores(_logits(flat[part], weight, bias), wanted[part]) for part in _slices(flat)]
+        parts: list[Tensor] = []
+        for part, logits in _sliced_logits(flat, weight, bias):
+            parts += map(token_scores, logits.chunk(SOFTMAX_PARTS), wanted[part].chunk(SOFTMAX_PARTS))
         scores[is_scored] = torch.cat(parts)
     return scores
 
@@ -56,8 +67,7 @@ class SummedLoss(torch.autograd.Function):
             for tensor, needed in zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
         ]
         total = hidden.new_zeros((), dtype=torch.float32)
-        for part in _slices(hidden, TIMES_FOR_TRAINING):
-            logits = _logits(hidden[part], weight, bias)
+        for part, logits in _sliced_logits(hidden, weight, bias, TIMES_FOR_TRAINING):
             share, gold = shares[part, None], targets[part].clamp(min=0)[:, None]
             log_shares = logits.log_softmax(dim=-1, dtype=torch.float32)
             total -= (log_shares.gather(1, gold) * share).sum()
