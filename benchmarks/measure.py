@@ -2,13 +2,14 @@
 
 import importlib
 import sys
+from collections.abc import Mapping
 from typing import Any, NoReturn
 
 import torch
 import transformers
 
 from utils_common import Trainer
-from utils_common.console import peak_memory_mb
+from utils_common.devices import peak_memory_mb
 from utils_common.storage.weights import core
 from utils_common.training import agreement
 
@@ -25,13 +26,9 @@ def _stop_at_job(trainer: Trainer, task: str) -> NoReturn:
     raise _Built(trainer)
 
 
-def build_everyrank(run: Run) -> Trainer:
-    """The Trainer exactly as the script builds it."""
-    job, script = run.job, importlib.import_module(f"run_{run.job.task}")
-    flags = run.settings() | {"model_name_or_path": job.model, "validation_file": run.file}
-    flags |= {"do_train": True, "train_file": run.file} if job.trains else {"do_eval": True}
-    flags["block_size" if job.task == "clm" else "max_seq_length"] = job.length
-    flags |= {"use_peft": True} if job.is_chat and job.trains else {}
+def trainer_of(task: str, flags: Mapping[str, object]) -> Trainer:
+    """The Trainer exactly as the task's script builds it."""
+    script = importlib.import_module(f"run_{task}")
     sys.argv[1:] = [f"--{name}={value}" for name, value in flags.items()]
     script.MyTrainer.job = _stop_at_job
     try:
@@ -39,6 +36,15 @@ def build_everyrank(run: Run) -> Trainer:
     except _Built as built:
         return built.args[0]
     raise RuntimeError("The script never started its job.")
+
+
+def build_everyrank(run: Run) -> Trainer:
+    job = run.job
+    flags = run.settings() | {"model_name_or_path": job.model, "validation_file": run.file}
+    flags |= {"do_train": True, "train_file": run.file} if job.trains else {"do_eval": True}
+    flags["block_size" if job.task == "clm" else "max_seq_length"] = job.length
+    flags |= {"use_peft": True} if job.is_chat and job.trains else {}
+    return trainer_of(job.task, flags)
 
 
 def _weight_layers(model: transformers.PreTrainedModel) -> list[torch.nn.Module]:

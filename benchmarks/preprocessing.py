@@ -16,7 +16,7 @@ import transformers
 from huggingface_hub import snapshot_download
 
 from utils_common import models
-from utils_common.console import peak_memory_mb
+from utils_common.devices import peak_memory_mb
 
 from .jobs import GPT2, SQUAD, SST2
 from .workers import in_new_processes

@@ -21,6 +21,8 @@ OWNERS = {
     "_dill": datasets.utils._dill,
     "_fingerprint": datasets.Dataset,
     "_is_accelerate_prepared": accelerate.Accelerator,
+    "_original_forward": accelerate.Accelerator,
+    "_version": torch.Tensor,
     "_no_split_modules": transformers.PreTrainedModel,
     "_keys_to_ignore_on_save": transformers.PreTrainedModel,
     "_attn_implementation": transformers.PreTrainedConfig,
@@ -55,7 +57,7 @@ def private_names(path):
 @pytest.mark.parametrize("name", OWNERS)
 def test_the_library_still_has_the_name(name):
     owner = OWNERS[name]
-    assert name in inspect.getsource(owner) or name in owner.__name__
+    assert hasattr(owner, name) or name in inspect.getsource(owner) or name in owner.__name__
 
 
 def test_one_file_holds_them_all():

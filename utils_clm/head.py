@@ -1,28 +1,47 @@
 """The language-model head, applied in slices, so that full logits never exist."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy, linear
+from torch.nn.functional import cross_entropy, linear, pad
 
+from utils_common import devices
 from utils_common.collate import IGNORE
 
 # The positions in a slice. A CPU scores small slices faster, but sums a gradient better over large ones.
 CPU_POSITIONS, GPU_POSITIONS = 128, 2048
 TIMES_FOR_TRAINING = 4
 CPU_VOCABULARY = 1024  # tokens in one product. A CPU takes 1.5 times as long over the whole head at once.
-SOFTMAX_PARTS = 8  # of a slice in evaluation, so that the softmax needs little memory of its own
+SOFTMAX_PARTS = 8  # of a CPU's slice in evaluation, so that the softmax needs little memory of its own
+
+
+class Targets(NamedTuple):
+    """The positions of a batch that are scored, and the token that follows each."""
+
+    places: Tensor  # in the flattened batch
+    tokens: Tensor
+
+    @classmethod
+    def of(cls, labels: Tensor, device: torch.device) -> "Targets":
+        """Find them in labels that are on the host. A GPU would make the host wait for their number."""
+        following = pad(labels[:, 1:], (0, 1), value=IGNORE).flatten()
+        places = (following != IGNORE).nonzero()[:, 0]
+        return cls(*torch.stack([places, following[places]]).to(device, non_blocking=devices.is_gpu(device)))
+
+    def pick(self, values: Tensor) -> Tensor:
+        return values.flatten(0, 1).index_select(0, self.places)
 
 
 def _sliced_logits(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, times: int = 1
 ) -> Iterator[tuple[slice, Tensor]]:
     """Each slice of the positions, with logits that hold until the next one is asked for."""
-    size = CPU_POSITIONS * times if hidden.is_cpu else GPU_POSITIONS
+    is_on_cpu = devices.is_cpu(hidden.device)
+    size = CPU_POSITIONS * times if is_on_cpu else GPU_POSITIONS
     parts = [slice(start, start + size) for start in range(0, len(hidden), size)]
-    if not hidden.is_cpu:
+    if not is_on_cpu:
         yield from ((part, linear(hidden[part], weight, bias)) for part in parts)
         return
     # The slices share one buffer, of autocast's type. New memory for each would cost a sixth in page faults.
@@ -41,16 +60,14 @@ def token_scores(logits: Tensor, targets: Tensor) -> Tensor:
     return torch.stack([losses, logits.max(dim=-1).indices.float()], dim=-1)
 
 
-def scores_in_slices(hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor) -> Tensor:
+def scores_in_slices(hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Targets) -> Tensor:
     """As `token_scores` of the head's logits. Positions with no target are left out, and get zeros."""
-    is_scored = targets != IGNORE
-    flat, wanted = hidden[is_scored], targets[is_scored]
-    scores = hidden.new_zeros((*targets.shape, 2), dtype=torch.float32)
-    if len(flat):
-        parts: list[Tensor] = []
-        for part, logits in _sliced_logits(flat, weight, bias):
-            parts += map(token_scores, logits.chunk(SOFTMAX_PARTS), wanted[part].chunk(SOFTMAX_PARTS))
-        scores[is_scored] = torch.cat(parts)
+    scores = hidden.new_zeros((*hidden.shape[:2], 2), dtype=torch.float32)
+    count, parts = SOFTMAX_PARTS if devices.is_cpu(hidden.device) else 1, list[Tensor]()
+    for part, logits in _sliced_logits(targets.pick(hidden), weight, bias):
+        parts += map(token_scores, logits.chunk(count), targets.tokens[part].chunk(count))
+    if parts:
+        scores.flatten(0, 1).index_copy_(0, targets.places, torch.cat(parts))
     return scores
 
 

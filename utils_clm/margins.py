@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from utils_common import Inputs
+from utils_common import Inputs, devices
 from utils_common.reporting.evidence import Evidence
 from utils_common.reporting.intervals import Measure, Ratio
 
@@ -18,18 +18,26 @@ SUMS = ("nats", "correct", "tokens", "bytes")
 
 
 def sums_by_unit(inputs: Inputs, losses: Tensor, is_right: Tensor, is_scored: Tensor) -> dict[str, Tensor]:
-    """For each row, its first unit, and the SUMS of that one and of each that follows in the row."""
-    values = torch.stack([losses, is_right.to(losses), is_scored.to(losses)], dim=-1)
+    """For each row, its first unit, and the SUMS of that one and of each that follows in the row.
+
+    `inputs` are on the host, where the number of units is known without a wait.
+    """
+
+    def moved(tensor: Tensor) -> Tensor:
+        return tensor.to(losses.device, non_blocking=devices.is_gpu(losses.device))
+
+    values = torch.stack([losses, is_right, is_scored], dim=-1)
     if TOKEN_BYTES not in inputs:  # a conversation
-        return {
-            "unit": inputs[UNIT],
-            "by_unit": torch.cat([values.sum(1), inputs["bytes"][:, None]], dim=1)[:, None],
-        }
-    first, sizes = inputs[UNIT][:, 0], pad(inputs[TOKEN_BYTES][:, 1:], (0, 1)) * is_scored
+        sums = torch.cat([values.sum(1), moved(inputs["bytes"][:, None])], dim=1)
+        return {"unit": inputs[UNIT], "by_unit": sums[:, None]}
+    first, sizes = inputs[UNIT][:, 0], moved(pad(inputs[TOKEN_BYTES][:, 1:], (0, 1))) * is_scored
     places = (pad(inputs[UNIT][:, 1:], (0, 1)) - first[:, None]).clamp(min=0)
-    values = torch.cat([values, sizes[..., None].to(values)], dim=-1)
+    values = torch.cat([values, sizes[..., None]], dim=-1)
     sums = values.new_zeros((len(values), int(places.max()) + 1, len(SUMS)))
-    return {"unit": first, "by_unit": sums.scatter_add_(1, places[..., None].expand_as(values), values)}
+    return {
+        "unit": first,
+        "by_unit": sums.scatter_add_(1, moved(places)[..., None].expand_as(values), values),
+    }
 
 
 def evidence_of(split: str, sums: dict, by: str, content: str, tokenizer: str) -> Evidence:

@@ -16,7 +16,7 @@ from utils_common.training.probes import has_plain_head, sees_the_future
 from .chat.answers import Answerer
 from .chat.targets import Chat
 from .flags import ClmDataArguments
-from .head import SummedLoss, scores_in_slices, token_scores
+from .head import SummedLoss, Targets, scores_in_slices, token_scores
 from .margins import sums_by_unit
 from .packing import TOKEN_BYTES, UNIT
 
@@ -51,17 +51,18 @@ class ClmTrainer(Trainer):
         **keywords: Any,
     ) -> None:
         super().__init__(*arguments, **keywords)
-        if sees_the_future(self.model):
+        with self.preparation.as_in_the_run():
+            is_causal = not sees_the_future(self.model)
+            # Compilers and fused kernels have their own ways with the head.
+            is_taken = self.label_smoother or self.is_compiled or self.args.use_liger_kernel
+            self.slices_head = is_causal and not is_taken and has_plain_head(core(self.model))
+        if not is_causal:
             raise UserError(
                 f"This {type(core(self.model)).__name__} sees the tokens that it should predict, as a "
                 "bidirectional encoder does, so its perplexity would mean nothing. Give a causal language "
                 "model."
             )
         self.keep_tokens, self.chat = keep_tokens, chat
-        # Compilers and fused kernels have their own ways with the head.
-        self.slices_head = not (
-            self.label_smoother or self.is_compiled or self.args.use_liger_kernel
-        ) and has_plain_head(core(self.model))
         self._scored: _Scored | None = None
         self.latest_sums: dict | None = None
         self.generates = data_args is not None and data_args.predict_with_generate
@@ -96,11 +97,11 @@ class ClmTrainer(Trainer):
             self._scored = _Scored((scores[..., 0] * shares).sum() / count, model, inputs, scores)
             return self._scored.loss
         if self.slices_head:
-            head = core(model).get_output_embeddings()
+            head, scored = core(model).get_output_embeddings(), self._targets(inputs)
 
             def summed_loss(hidden: Tensor) -> Tensor:
-                layer, wanted = (head.weight, linear_part(head).bias), (targets[counted], shares[counted])
-                return SummedLoss.apply(hidden[counted], *layer, *wanted).view(1, 1, 1)
+                layer, wanted = (head.weight, linear_part(head).bias), (scored.tokens, scored.pick(shares))
+                return SummedLoss.apply(scored.pick(hidden), *layer, *wanted).view(1, 1, 1)
 
             with replaced(head, summed_loss):
                 return model(**self.model_inputs(inputs)).logits.sum() / count
@@ -121,12 +122,15 @@ class ClmTrainer(Trainer):
         taken = self.model_inputs(inputs) | {"labels": inputs["labels"]}
         return super().compute_loss(model, taken, return_outputs, **keywords)
 
+    def _targets(self, inputs: Inputs) -> Targets:
+        return Targets.of(self.passes.on_host(inputs["labels"]), inputs["labels"].device)
+
     def _token_scores(self, model: nn.Module, inputs: Inputs) -> Tensor:
-        taken, targets = self.model_inputs(inputs), _next(inputs["labels"], IGNORE)
+        taken = self.model_inputs(inputs)
         if not self.slices_head:
-            rows = zip(model(**taken).logits, targets, strict=True)
+            rows = zip(model(**taken).logits, _next(inputs["labels"], IGNORE), strict=True)
             return torch.stack([token_scores(logits, row_targets) for logits, row_targets in rows])
-        head = core(model).get_output_embeddings()
+        head, targets = core(model).get_output_embeddings(), self._targets(inputs)
         with replaced(
             head, lambda hidden: scores_in_slices(hidden, head.weight, linear_part(head).bias, targets)
         ):
@@ -137,19 +141,17 @@ class ClmTrainer(Trainer):
         last, self._scored = self._scored, None
         if last is None or last.loss is not loss or last.model is not model:
             return None
-        is_same = all(torch.equal(last.inputs[name], inputs[name]) for name in ("input_ids", "labels"))
+        on_host = self.passes.on_host
+        is_same = all(
+            on_host(last.inputs[name]).equal(on_host(inputs[name])) for name in ("input_ids", "labels")
+        )
         return last.scores if is_same else None
 
     def prediction_step(
         self, model: nn.Module, inputs: Inputs, prediction_loss_only: bool, **_: object
     ) -> tuple:
         """The loss is `compute_loss`'s. The sums, and so the perplexity, are always the plain ones."""
-        # A loss may change its inputs in place. The mask is not copied, as it stands for the flat plan.
-        given = {
-            name: value.clone() if torch.is_tensor(value) and name != "attention_mask" else value
-            for name, value in inputs.items()
-        }
-        loss = self.compute_loss(model, given, num_items_in_batch=self.divisor(inputs))
+        loss = self.compute_loss(model, self.passes.copy_of(inputs), num_items_in_batch=self.divisor(inputs))
         if prediction_loss_only:
             return loss, None, None
         targets = _next(inputs["labels"], IGNORE)
@@ -158,28 +160,30 @@ class ClmTrainer(Trainer):
         losses, predicted = scores[..., 0], scores[..., 1].long()
         is_scored = targets != IGNORE
         plain_loss = losses.contiguous().sum() / is_scored.sum().clamp(min=1)
-        inputs = {**inputs, "bytes": self._scored_bytes(inputs, targets)}
+        host = {name: self.passes.on_host(value) for name, value in inputs.items() if torch.is_tensor(value)}
+        host["bytes"] = self._scored_bytes(host)
         sums = {
             "loss": losses.sum(dim=1),
             "tokens": is_scored.sum(dim=1),
             "correct": (predicted == targets).sum(dim=1),
             "is_the_loss": (loss == plain_loss).expand(len(losses)),
-            "bytes": inputs["bytes"],
-            "rows": inputs["rows"],
+            "bytes": host["bytes"],
+            "rows": host["rows"],
         }
         if UNIT in inputs:
-            sums |= sums_by_unit(inputs, losses, predicted == targets, is_scored)
+            sums |= sums_by_unit(host, losses, predicted == targets, is_scored)
         if self.keep_tokens:
             return loss, sums | {"predicted": predicted}, targets
         return loss, sums, sums["tokens"]
 
-    def _scored_bytes(self, inputs: Inputs, targets: Tensor) -> Tensor:
+    def _scored_bytes(self, inputs: Inputs) -> Tensor:
         """By the labels as they are now, since a script may have changed them."""
+        targets = _next(inputs["labels"], IGNORE)
         if TOKEN_BYTES in inputs:
             return (_next(inputs[TOKEN_BYTES], 0) * (targets != IGNORE)).sum(dim=1)
         if self.chat is None:  # a training block, which knows only its sum
             return inputs["bytes"]
-        texts = (self.chat.as_text(row[row != IGNORE].tolist()) for row in targets.cpu())
+        texts = (self.chat.as_text(row[row != IGNORE].tolist()) for row in targets)
         return targets.new_tensor([len(text.encode()) for text in texts])
 
     def post_process(self, dataset: Rows, predictions: dict, labels: object) -> tuple[dict, object]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 import transformers
-from torch import Tensor, nn
+from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 POSITION_SETTINGS = (
@@ -41,13 +41,17 @@ def linear_part(head: Any) -> Any:
 
 
 @contextmanager
-def replaced(head: nn.Module, forward: Callable[[Tensor], Tensor]) -> Iterator[None]:
-    """Swap the head's work for one call. It still runs inside the model, where DDP and FSDP expect it."""
-    head.forward = forward
+def replaced(part: nn.Module, function: Callable, method: str = "forward") -> Iterator[None]:
+    """Swap one module's method for a while. A head still runs inside its model, as DDP and FSDP expect."""
+    own = vars(part).get(method)
+    setattr(part, method, function)
     try:
         yield
     finally:
-        del head.forward
+        if own is None:
+            delattr(part, method)
+        else:
+            setattr(part, method, own)
 
 
 def name_of(part: nn.Module, model: nn.Module) -> str:
@@ -79,3 +83,7 @@ def position_limit(config: PreTrainedConfig) -> int | None:
 def stop_tokens(model: PreTrainedModel) -> list[int]:
     given = model.generation_config.eos_token_id
     return [given] if isinstance(given, int) else list(given or ())
+
+
+def has_grouped_queries(model: nn.Module) -> bool:
+    return any(getattr(part, "num_key_value_groups", 1) > 1 for part in model.modules())

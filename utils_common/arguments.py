@@ -7,12 +7,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import torch
 import transformers
 
-from . import private
+from . import devices, private
 from .console import log
-from .distributed import devices, ranks
+from .distributed import placement, ranks
 from .errors import UserError
 
 LOWER_IS_BETTER = {"loss", "perplexity", "bits", "mse", "rmse", "mae", "wer", "cer", "error"}
@@ -72,6 +71,7 @@ class TrainingArguments(transformers.TrainingArguments):
     early_stopping_patience: int | None = flag(None, "Stop after this many evaluations with no new best.")
     sigterm_timeout: float = flag(25.0, "Seconds to save a checkpoint after SIGTERM. torchrun allows 30.")
     merge_adapter: bool = flag(False, "Also save a LoRA model, merged into its base, in merged/.")
+    use_kernels: bool = flag(False, "Download fused kernels from the Hub, and run the model on them.")
     dry_run: bool = flag(False, "Check the data, then try one step, one evaluation batch and one save.")
 
     def __post_init__(self) -> None:
@@ -79,12 +79,13 @@ class TrainingArguments(transformers.TrainingArguments):
         self._refuse_unsafe_modes()
         ranks.join(self.ddp_backend or ("gloo" if self.use_cpu else None), self.ddp_timeout)
         if ranks.launched() and not self.use_cpu:
-            devices.check_gpus()
+            placement.check_gpus()
         super().__post_init__()
         if self.n_gpu > 1:  # that would mean DataParallel
             log.warning(f"Using one of {self.n_gpu} GPUs. Launch with torchrun to use them all.")
             private.use_one_gpu(self)
         self._refuse_unsafe_combinations()
+        devices.configure(self.device, self.tf32)
         self.provenance = Provenance()
 
     @property
@@ -111,7 +112,7 @@ class TrainingArguments(transformers.TrainingArguments):
         if self.eval_batches_grow:
             self.per_device_eval_batch_size = 8
         told = os.getenv("ACCELERATE_USE_CPU", "").lower() in ("1", "true")
-        self.use_cpu: bool = self.use_cpu or told or devices.must_use_cpu()
+        self.use_cpu: bool = self.use_cpu or told or placement.must_use_cpu()
         if self.greater_is_better is None and self.metric_for_best_model:
             self.greater_is_better: bool | None = not lower_is_better(self.metric_for_best_model)
         if os.getenv("ACCELERATE_DYNAMO_BACKEND", "no").lower() != "no" and not self.torch_compile_backend:
@@ -151,7 +152,7 @@ class TrainingArguments(transformers.TrainingArguments):
     def _refuse_unsafe_combinations(self) -> None:
         if self.fsdp and ranks.world_size() == 1:
             raise UserError("--fsdp shards a model over several processes. Launch with torchrun, or drop it.")
-        if self.fsdp and self.use_cpu and torch.cuda.is_available():
+        if self.fsdp and self.use_cpu and devices.gpu().is_available():
             raise UserError(
                 "--fsdp would shard onto the GPUs in spite of --use_cpu. Set CUDA_VISIBLE_DEVICES= instead."
             )
@@ -167,5 +168,5 @@ class TrainingArguments(transformers.TrainingArguments):
             self.eval_strategy == "no" or not self.metric_for_best_model
         ):
             raise UserError("--early_stopping_patience needs --metric_for_best_model and --eval_strategy.")
-        if self.mixed_precision == "fp16" and self.device.type == "cpu":
+        if self.mixed_precision == "fp16" and devices.is_cpu(self.device):
             raise UserError("--fp16 needs a GPU, and would be ignored on the CPU. Use --bf16 there.")

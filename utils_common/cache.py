@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from datasets.fingerprint import get_temporary_cache_files_directory
 from datasets.table import MemoryMappedTable, concat_tables
-from filelock import FileLock
+from filelock import BaseFileLock
 
 from .console import log
 from .data import user_columns
@@ -23,7 +23,7 @@ from .data.cache_keys import AS_CACHED, key_of
 from .distributed import ranks
 from .errors import UserError
 from .flags import DataArguments, ModelArguments
-from .storage import files
+from .storage import files, lock
 
 ROWS_A_BATCH = 1000
 BYTES_A_BATCH = 200_000  # a tokenizer takes some hundred times its text while it works
@@ -134,8 +134,8 @@ class Cache:
             files.remove_folder(entry)
             stage.rename(entry)
 
-    def _lock(self, key: str) -> FileLock:
-        return FileLock(self.folder / "locks" / key)
+    def _lock(self, key: str) -> BaseFileLock:
+        return lock.lock_at(self.folder / "locks" / key)
 
     def _clear_abandoned(self, own_key: str = "") -> None:
         """A half-made entry whose lock is free was left by a job that died."""

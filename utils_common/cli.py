@@ -50,6 +50,7 @@ def parse_flags(doc: str | None, *groups: type) -> tuple[Any, ...]:
     """One instance of each dataclass. The last must be TrainingArguments."""
     values = _read_command_line(_Parser(cast(Any, groups), description=doc, allow_abbrev=False))
     settings = json.loads(json.dumps({k: v for k, v in values.items() if k not in NEVER_SAVED}, default=str))
+    values["hub_token"] = values.get("hub_token") or values.get("token")
     try:
         parsed = [
             group(**{f.name: values[f.name] for f in dataclasses.fields(group) if f.init}) for group in groups

@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch.nn.functional import pad
 
+from . import devices
+
 IGNORE = -100  # the label that losses skip
 
 Inputs = dict[str, torch.Tensor]  # one batch
@@ -93,6 +95,6 @@ def count_tokens(inputs: Inputs, padding: bool = False) -> int:
 
 def to_device(inputs: Inputs, device: torch.device) -> Inputs:
     return {
-        name: value.to(device, non_blocking=device.type == "cuda") if torch.is_tensor(value) else value
+        name: value.to(device, non_blocking=devices.is_gpu(device)) if torch.is_tensor(value) else value
         for name, value in inputs.items()
     }

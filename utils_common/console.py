@@ -1,9 +1,7 @@
 """What a person sees: each line once a job, and bars only on a terminal."""
 
 import logging
-import os
 import re
-import resource
 import sys
 import time
 import warnings
@@ -11,12 +9,12 @@ from collections.abc import Mapping, Sequence
 
 import datasets
 import huggingface_hub
-import torch
 import transformers
 from tqdm.auto import tqdm
 from transformers import TrainerControl, TrainerState
 from transformers import TrainingArguments as Arguments
 
+from . import devices
 from .distributed import ranks
 
 LINE_EVERY_SECONDS = 60  # how often a log file hears of a long phase
@@ -79,20 +77,8 @@ def log_table(title: str, table: Mapping[str, object]) -> None:
 
 
 def describe_devices(args: Arguments) -> str:
-    if args.device.type != "cuda":
-        device = f"{args.device.type} ({torch.get_num_threads()} threads)"
-    else:
-        device = torch.cuda.get_device_name(args.device)
-    if ranks.launched():
-        return f"{ranks.world_size()} x {device}, over {ranks.backend_for(args.device)}"
-    return f"1 x {device}"
-
-
-def peak_memory_mb(device: torch.device) -> float:
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device) / 2**20
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak / (2**20 if os.uname().sysname == "Darwin" else 2**10)
+    backend = f", over {ranks.backend_for(args.device)}" if ranks.launched() else ""
+    return f"{ranks.world_size()} x {devices.describe(args.device)}{backend}"
 
 
 class Progress:

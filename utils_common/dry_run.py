@@ -5,8 +5,9 @@ from itertools import groupby
 from transformers import PreTrainedTokenizerBase
 
 from .collate import IGNORE
-from .console import log, log_table, peak_memory_mb
+from .console import log, log_table
 from .data import rows
+from .devices import peak_memory_mb
 from .distributed import ranks
 from .training.trainer import Trainer
 

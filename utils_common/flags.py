@@ -25,7 +25,9 @@ class ModelArguments:
     use_fast_tokenizer: bool = flag(True, "Prefer the Rust tokenizer where a model has two.")
     cache_dir: str | None = flag(None, "Where downloads and preprocessed data are kept.")
     model_revision: str = flag("main", "A branch, tag or commit of the model.")
-    token: str | None = field(default=None, repr=False, metadata={"help": "A hub token. It is never saved."})
+    token: str | None = field(
+        default=None, repr=False, metadata={"help": "For downloads and uploads. It is never saved."}
+    )
     trust_remote_code: bool = flag(False, "Run the code that a model on the hub ships with.")
     allow_random_head: bool = flag(False, "Score a model whose head is untrained, as a baseline.")
     use_peft: bool = flag(False, "Train a LoRA adapter and the task head, and freeze the rest.")

@@ -27,7 +27,8 @@ def _peft() -> ModuleType:
 
 
 def load_adapter(model: PreTrainedModel, name: str, is_trainable: bool, hub_options: dict) -> Any:
-    return _peft().PeftModel.from_pretrained(model, name, is_trainable=is_trainable, **hub_options)
+    options = hub_options | {"torch_device": "cpu"}  # or every rank would read it onto the first GPU
+    return _peft().PeftModel.from_pretrained(model, name, is_trainable=is_trainable, **options)
 
 
 def not_covered(model: Any, names: Collection[str]) -> list[str]:

@@ -181,7 +181,7 @@ def _load_quietly(
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()  # its report takes a screen; ours takes a line
     try:
-        options |= {"ignore_mismatched_sizes": True, "output_loading_info": True}
+        options |= {"ignore_mismatched_sizes": True, "output_loading_info": True, "use_kernels": False}
         model, report = _load(auto_class, name, model_args, **options)
     finally:
         transformers.logging.set_verbosity(verbosity)

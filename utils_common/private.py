@@ -64,3 +64,13 @@ def count_targets_with(trainer: transformers.Trainer, count: Callable[[dict], ob
 
 def attention_name(model: transformers.PreTrainedModel) -> str | None:
     return model.config._attn_implementation
+
+
+def forward_without_autocast(model: torch.nn.Module) -> Callable | None:
+    """The `forward` that accelerate has wrapped in autocast, if it has."""
+    return vars(model).get("_original_forward")
+
+
+def version(tensor: torch.Tensor) -> int | None:
+    """How often a tensor has been changed in place. Inference mode does not count that."""
+    return None if tensor.is_inference() else tensor._version

@@ -28,7 +28,7 @@ TOPICS = {
     "Checkpoints": "save_|resume|restore|best|greater|early_stop|sigterm",
     "Evaluation": "eval|metrics$|prediction|label_names",
     "Logging": "log|report|tqdm|run_name|project|trackio|tokens_seen|debug",
-    "Processes and speed": "ddp|fsdp|rank|compile|f16|p16|tf32|cpu|loader|checkpointing|liger|cache|accel",
+    "Processes and speed": "ddp|fsdp|rank|compile|f16|p16|tf32|cpu|loader|checkpointing|kernel|cache|accel",
     "Training": "",
 }
 SECTIONS = ("Most runs need only these", "This script's own", "Data", "Model", *reversed(TOPICS))

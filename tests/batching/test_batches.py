@@ -43,16 +43,11 @@ def test_evaluation_batches_shrink_with_long_rows_and_grow_with_short_ones_of_li
     assert sorted(sum(grown, [])) == list(range(42))
 
 
-def test_buckets():
-    assert sorted({batches.bucket(length) for length in range(1, 1025)}) == [
-        32,
-        64,
-        128,
-        192,
-        256,
-        384,
-        512,
-        768,
-        1024,
-    ]
-    assert all(batches.bucket(length) >= length for length in range(1, 5000))
+def test_compiled_widths():
+    assert batches.COMPILED_WIDTHS[:9] == (32, 64, 128, 192, 256, 384, 512, 768, 1024)
+
+
+def test_the_widths_for_graphs_follow_the_rows():
+    lengths = [14] * 50 + [30] * 30 + [100] * 15 + [500] * 5
+    assert batches.graph_widths(lengths, 1) == [16, 32, 104, 504]
+    assert batches.graph_widths(lengths, 32) == [104, 504]  # nearly every batch has a long row

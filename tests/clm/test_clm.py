@@ -196,7 +196,11 @@ def test_sliced_scores_equal_those_of_full_logits(monkeypatch):
     targets = torch.tensor([[0, 9, 10], [36, -100, 21]])
     losses = torch.nn.functional.cross_entropy(head(hidden).transpose(1, 2), targets, reduction="none")
     expected = torch.stack([losses, head(hidden).argmax(-1) * (targets != -100)], dim=-1)
-    torch.testing.assert_close(sliced.scores_in_slices(hidden, head.weight, head.bias, targets), expected)
+    scored = sliced.Targets.of(torch.nn.functional.pad(targets, (1, 0)), hidden.device)
+    scores = sliced.scores_in_slices(
+        torch.nn.functional.pad(hidden, (0, 0, 0, 1)), head.weight, head.bias, scored
+    )
+    torch.testing.assert_close(scores, torch.nn.functional.pad(expected, (0, 0, 0, 1)))
 
 
 def score_and_step(folder, kind, settings):

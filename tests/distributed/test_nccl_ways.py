@@ -11,7 +11,7 @@ import torch
 from tests.helpers import faults
 from tests.helpers.launch import script, spawn
 from utils_common import TrainingArguments, UserError, cli
-from utils_common.distributed import devices, ranks
+from utils_common.distributed import placement, ranks
 from utils_common.distributed.heartbeat import Heartbeat
 
 pytestmark = pytest.mark.cpu
@@ -100,7 +100,7 @@ def share_one_card(backend):
     ranks.join()
     torch.cuda.device_count = lambda: 1
     torch.distributed.get_backend_config = lambda: f"cpu:gloo,cuda:{backend}"
-    devices.check_gpus()
+    placement.check_gpus()
 
 
 def test_more_processes_than_gpus_need_gloo():
@@ -111,7 +111,7 @@ def test_more_processes_than_gpus_need_gloo():
 def make_arguments_beside_one_card(folder):
     share_one_card("gloo")
     torch.distributed.get_backend_config = lambda: "cpu:gloo,cuda:nccl"
-    devices.must_use_cpu = lambda: False
+    placement.must_use_cpu = lambda: False
     TrainingArguments(folder)
 
 

@@ -74,3 +74,15 @@ def kill_after(seconds):
     timer = threading.Timer(seconds, kill)
     timer.daemon = True
     timer.start()
+
+
+def wait_for(path):
+    deadline = time.monotonic() + 60
+    while not path.exists():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def pause(folder):
+    (folder / "paused").touch()
+    wait_for(folder / "go on")

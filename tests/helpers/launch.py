@@ -84,7 +84,7 @@ def _rank_main(variables, place, stem, function, arguments):
         ranks.join("gloo")
     Path(f"{stem}.value").write_bytes(pickle.dumps(function(*arguments)))
     if device := PartialState._shared_state.get("device"):
-        assert device.type == place[0], f"this rank ran on {device}"
+        assert device.type in (place[0], "pretend"), f"this rank ran on {device}"
 
 
 def spawn(ranks, function, *arguments, nodes=1, timeout=120):

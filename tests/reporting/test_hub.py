@@ -33,6 +33,7 @@ def stand_in_for_uploads(folder, seconds=0, fails=False):
         shutil.copytree(folder_path, folder / str(len(list(folder.glob("*")))))
 
     huggingface_hub.HfApi.create_repo = lambda self, name, **_: SimpleNamespace(repo_id=name)
+    huggingface_hub.HfApi.auth_check = lambda *_, **__: None
     huggingface_hub.HfApi.upload_folder = upload_folder
 
 

@@ -2,7 +2,6 @@
 
 import random
 import shutil
-import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -20,25 +19,16 @@ def earlier(tmp_path):
     return sorted((tmp_path / "out/earlier").iterdir())
 
 
-def wait_for(path):
-    deadline = time.monotonic() + 60
-    while not path.exists():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
-
-
-def pause(folder):
-    (folder / "paused").touch()
-    wait_for(folder / "go on")
-
-
 @pytest.mark.parametrize(("ranks", "nodes"), [(1, 1), (2, 2)])
 def test_a_second_job_is_refused_and_told_who_holds_the_folder(train, flags, tmp_path, ranks, nodes):
     with ThreadPoolExecutor() as pool:
         first = pool.submit(
-            train, ranks=ranks, nodes=nodes, before=partial(faults.at_step, 3, partial(pause, tmp_path))
+            train,
+            ranks=ranks,
+            nodes=nodes,
+            before=partial(faults.at_step, 3, partial(faults.pause, tmp_path)),
         )
-        wait_for(tmp_path / "paused")
+        faults.wait_for(tmp_path / "paused")
         try:
             before = contents(tmp_path / "out")
             job = train("--overwrite_output_dir", ranks=ranks).refused("Another job", "run_glue.py, process")

@@ -5,7 +5,7 @@ import torch
 
 from tests.helpers import tiny
 from tests.helpers.compiled import MODES, check_compiled_run
-from tests.helpers.launch import spawn
+from tests.helpers.launch import alone
 
 
 @pytest.mark.parametrize(
@@ -20,22 +20,37 @@ def test_a_compiled_run_logs_what_an_eager_one_does(flags, tmp_path, task, mode)
     check_compiled_run(flags, tmp_path, task, mode)
 
 
-def count_graphs(folder):
+def count_graphs(folder, mode, kind):
+    """The shapes of all tensors that each call of a compiled graph got, in training and in evaluation."""
     shapes = set()
+
+    def compiler(graph, _, **options):
+        def run(*inputs):
+            given = tuple(value.shape for value in inputs if torch.is_tensor(value))
+            shapes.add((torch.is_grad_enabled(), given))
+            return graph(*inputs)
+
+        return run
+
+    torch._dynamo.register_backend(compiler, "counting")
     data = tiny.rows(203, longest=300)
+    parts = {"train_dataset": kind(data), "eval_dataset": kind(data[:101])}
+    settings = {"torch_compile_backend": "counting", "torch_compile_mode": mode} if mode else {}
     trainer = tiny.trainer(
-        folder, trainer={"train_dataset": data}, num_train_epochs=1, torch_compile_backend="eager"
+        folder, trainer=parts, num_train_epochs=1, optim="sgd", learning_rate=0.01, **settings
     )
-    begin = trainer.preparation.begin_pass  # it sees each batch, outside the compiled code
-    trainer.preparation.begin_pass = lambda inputs: shapes.add(inputs["input_ids"].shape) or begin(inputs)
     trainer.train()
-    trainer.evaluate(data)
-    return torch._dynamo.utils.counters["stats"]["unique_graphs"], shapes
+    losses = [trainer.evaluate(rows)["eval_loss"] for rows in (None, tiny.rows(45, longest=500))]
+    return torch._dynamo.utils.counters["stats"]["unique_graphs"], shapes, losses
 
 
-def test_rows_of_many_lengths_make_few_shapes_and_few_graphs(tmp_path):
-    graphs, shapes = spawn(1, count_graphs, tmp_path, timeout=300).ok().values[0]
-    longest = max(len(row["input_ids"]) for row in tiny.rows(203, longest=300))
-    assert {width for _, width in shapes} <= {32, 64, 128, 192, 256, longest}
-    assert len(shapes) <= 8  # CUDA graphs are recorded once for each
+def test_rows_of_many_lengths_make_few_graphs(tmp_path):
+    graphs, *_ = alone(count_graphs, tmp_path, "default", list)
     assert 2 <= graphs <= 6  # for training and evaluation each: fixed, any length, any length and rows
+
+
+@pytest.mark.parametrize("kind", [list, tiny.SizedStream])
+def test_cuda_graphs_are_recorded_for_8_shapes_at_most(tmp_path, kind):
+    _, shapes, losses = alone(count_graphs, tmp_path / "graphs", "reduce-overhead", kind)
+    assert 4 <= len(shapes) <= 8 and {is_training for is_training, *_ in shapes} == {True, False}
+    assert losses == pytest.approx(alone(count_graphs, tmp_path / "eager", None, kind)[2], abs=1e-5)

@@ -78,7 +78,7 @@ def watch_batches(folder, kind, own_loss):
     }
     length = {"max_steps": 6} if kind is tiny.Stream else {"num_train_epochs": 2}
     trainer = tiny.trainer(folder, trainer=parts, per_device_train_batch_size=6, **length)
-    trainer.preparation.is_flat = False  # flat passes have less need to split
+    trainer.passes.is_flat = False  # flat passes have less need to split
 
     def note(model, _, inputs):
         seen.append((trainer.state.global_step, (inputs["input_ids"][:, 0] - 4).tolist()))

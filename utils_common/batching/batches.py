@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import combinations, islice
 from typing import TypeVar
 
 import numpy as np
@@ -12,6 +12,7 @@ Lengths = Sequence[int] | np.ndarray
 
 
 FLAT_PADDING_COST = 0.1  # of a real token's
+GRAPH_WIDTHS = 4  # the shapes that get a CUDA graph, in training and again in evaluation
 LIKE_LENGTH = 0.2  # the share of its first row's work that a row which joins a batch may waste
 
 
@@ -104,7 +105,15 @@ def deal(batches: Iterable[T], rank: int, world_size: int) -> Iterator[tuple[T, 
         yield (hand[seat], False) if seat < len(hand) else (hand[-1], True)
 
 
-def bucket(length: int) -> int:
-    """Round up to 32, 64, 128, 192, 256, 384, 512, 768, ..., so that a compiled model sees few shapes."""
-    power = max(32, 1 << (length - 1).bit_length())
-    return power * 3 // 4 if power >= 256 and length <= power * 3 // 4 else power
+# Under compilation, a batch is padded up to one of these: 32, 64, 128, 192, 256, 384, 512, 768, ...
+COMPILED_WIDTHS = (32, 64, *(size << shift for shift in range(16) for size in (128, 192)))
+
+
+def graph_widths(lengths: Lengths, rows_drawn: int) -> list[int]:
+    """The GRAPH_WIDTHS widths that waste least, for batches as wide as the longest of `rows_drawn` rows."""
+    shares = np.linspace(0, 1, 41)[1:]
+    likely = np.quantile(lengths, shares ** (1 / rows_drawn), method="higher")
+    likely = (likely + 7) // 8 * 8  # a GPU's kernels work in eights
+    *lower, widest = np.unique(likely).tolist()
+    options = ([*some, widest] for some in combinations(lower, min(len(lower), GRAPH_WIDTHS - 1)))
+    return min(options, key=lambda widths: np.take(widths, np.searchsorted(widths, likely)).sum())

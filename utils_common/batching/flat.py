@@ -4,19 +4,19 @@ Attention alone sees the rows, padded again and under the model's own mask. The 
 see the usual batch, so positions, local windows and outputs need no care.
 """
 
+import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor, nn
-from torch.nn.functional import pad
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers import PreTrainedModel
 
-NAME = "everyrank_flat_sdpa"
 HOOKED = "has_flat_hooks"
 KEYWORD = "flat_plan"  # models hand the keywords that they do not know down to attention
 IN_USE = "flat_plan_in_use"  # only our hooks hand this on, as a model without them may share the config
-SIZES_AN_OCTAVE = 8  # of the flat sequence under compilation, which wastes 4% on average
+# The multiply-adds that a GPU does while the host launches a layer's kernels: 250 µs at 160 TFLOP/s. With
+# less padding than that, a pass is bound by its launches, and a flat one has a fifth more of them.
+LAUNCHES_COST = 2e10
 
 
 class Plan(NamedTuple):
@@ -31,31 +31,26 @@ class Plan(NamedTuple):
         return flat[0].index_select(0, self.rows.flatten()).unflatten(0, self.rows.shape)
 
 
-def plan_for(mask: Tensor, few_sizes: bool = False) -> Plan | None:
-    """None where there is no padding to leave out, or the mask tells more than that."""
+def plan_for(mask: Tensor, least_padding: int = 1) -> Plan | None:
+    """Plan a flat pass. None where there is too little padding to leave out, or the mask tells more."""
     is_real = mask.flatten() != 0
     real = is_real.nonzero()[:, 0]
-    if mask.ndim != 2 or len(real) in (0, len(is_real)):
+    if mask.ndim != 2 or not len(real) or len(is_real) - len(real) < least_padding:
         return None
-    if few_sizes:
-        step = max(1, 2 ** (len(real).bit_length() - 1) // SIZES_AN_OCTAVE)
-        real = pad(real, (0, -len(real) % step), value=int(real[0]))
     return Plan(real, (is_real.cumsum(0) - 1).clamp(min=0).view_as(mask))
+
+
+def least_padding_on_a_gpu(model: PreTrainedModel) -> int:
+    """The padding at which a flat pass begins to pay for its further launches."""
+    layers = layers_of(model)
+    assert layers is not None
+    return math.ceil(LAUNCHES_COST * len(layers) / sum(weight.numel() for weight in layers.parameters()))
 
 
 def _keep_rows_if_asked(backbone: nn.Module, arguments: tuple, keywords: dict) -> tuple[tuple, dict]:
     """Whoever asks for each layer's output expects rows."""
     wants_layers = keywords.get("output_hidden_states") or keywords.get("output_attentions")
     return arguments, (keywords | {KEYWORD: None} if wants_layers else keywords)
-
-
-def _attention(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *others: Any, **keywords: Any
-) -> tuple:
-    if (plan := keywords.get(IN_USE)) is None:
-        return sdpa_attention_forward(module, query, key, value, *others, **keywords)
-    in_rows = (plan.padded(heads.transpose(1, 2)).transpose(1, 2) for heads in (query, key, value))
-    return plan.flat(sdpa_attention_forward(module, *in_rows, *others, **keywords)[0]), None
 
 
 def _enter_layer(layer: nn.Module, arguments: tuple, keywords: dict) -> tuple[tuple, dict] | None:
@@ -89,10 +84,7 @@ def is_installed(layers: nn.ModuleList) -> bool:
 
 
 def install(model: PreTrainedModel, layers: nn.ModuleList) -> Callable[[], None]:
-    """Returns what undoes it. A call with no plan runs as before, and nothing of this is saved."""
-    AttentionInterface.register(NAME, _attention)
-    AttentionMaskInterface.register(NAME, AttentionMaskInterface()["sdpa"])
-    model.set_attn_implementation(NAME)
+    """Hook a model that has our attention. Returns what undoes it. A call with no plan runs as before."""
     backbones = [part for part in model.base_model.modules() if isinstance(part, PreTrainedModel)]
     hooks = [
         *(part.register_forward_pre_hook(_keep_rows_if_asked, with_kwargs=True) for part in backbones),
@@ -105,7 +97,6 @@ def install(model: PreTrainedModel, layers: nn.ModuleList) -> Callable[[], None]
 
     def undo() -> None:
         del vars(layers)[HOOKED]
-        model.set_attn_implementation("sdpa")
         for hook in hooks:
             hook.remove()
 

@@ -2,20 +2,21 @@
 
 import math
 import os
-import signal
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain, count, islice, pairwise
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
+from .. import devices
 from ..arguments import TrainingArguments
 from ..collate import Inputs, trim, widen
 from ..data import rows
 from ..data.rows import Rows
-from ..distributed import ranks
+from ..distributed import ranks, signals
 from ..errors import UserError
 from . import batches
 from .batches import Lengths
@@ -48,6 +49,7 @@ class Batch(NamedTuple):
     numbers: list[int]
     is_filler: bool
     digest: str
+    is_usual: bool  # it has one of the buckets' shapes, if there are any
 
 
 class RunLength(NamedTuple):
@@ -59,10 +61,11 @@ class RunLength(NamedTuple):
 
 @dataclass
 class Buckets:
-    """How to round a batch's length up for a compiled model."""
+    """The shapes of batch that a compiled model should see."""
 
+    widths: Sequence[int]  # rising; a batch is padded up to the next one
+    rows: int
     pad_token_id: int
-    limit: int
 
 
 @dataclass
@@ -73,28 +76,23 @@ class _Maker(torch.utils.data.Dataset):
     trims: bool
 
     def __getitem__(self, orders: list[Order]) -> list[Batch]:
-        return [Batch(self._inputs(order), order.numbers, order.is_filler, order.digest) for order in orders]
+        return [self._batch(order) for order in orders]
 
-    def _inputs(self, order: Order) -> Inputs:
+    def _batch(self, order: Order) -> Batch:
         reseed(*order.seed)  # for random augmentation or masking
         inputs = dict(self.collate(order.rows or rows.fetch(self.dataset, order.numbers)))
         if self.trims:
             inputs = trim(inputs)
+        is_usual = not self.buckets or len(order.numbers) == self.buckets.rows
         if self.buckets and "attention_mask" in inputs and getattr(inputs.get("input_ids"), "ndim", 0) == 2:
-            width = inputs["input_ids"].shape[1]
-            wider = min(batches.bucket(width), self.buckets.limit)
-            return widen(inputs, max(width, wider), self.buckets.pad_token_id)
-        return inputs
+            wider = [width for width in self.buckets.widths if width >= inputs["input_ids"].shape[1]]
+            inputs = widen(inputs, wider[0], self.buckets.pad_token_id) if wider else inputs
+            is_usual &= bool(wider)
+        return Batch(inputs, order.numbers, order.is_filler, order.digest, is_usual)
 
 
 def _as_is(batches: list[Batch]) -> list[Batch]:
     return batches
-
-
-def _leave_process_group(worker_id: int) -> None:
-    # torchrun sends SIGTERM to a rank's whole group, and a dead worker would abort the last save.
-    os.setpgrp()
-    signal.set_wakeup_fd(-1)  # or the rank would take a signal to this worker for a second one of its own
 
 
 class Loader:
@@ -110,15 +108,13 @@ class Loader:
         self.dataset, self.args, self.can_share = dataset, args, can_share
         self.size = rows.size(dataset)
         self.lengths = None if rows.is_stream(dataset) else rows.lengths(dataset)
-        if buckets and self.lengths is not None and self.lengths.any():
-            buckets = Buckets(buckets.pad_token_id, min(buckets.limit, int(self.lengths.max())))
         self.maker = _Maker(
             None if self.lengths is None else dataset, collate, buckets, trims=can_share is not None
         )
         self.seed = args.seed_for_data
 
     def _load(self, plan: Iterator[list[Order]]) -> Iterator[list[Batch]]:
-        yield from torch.utils.data.DataLoader(
+        loader = torch.utils.data.DataLoader(
             self.maker,
             sampler=plan,
             batch_size=None,
@@ -127,9 +123,12 @@ class Loader:
             num_workers=self.args.dataloader_num_workers,
             prefetch_factor=self.args.dataloader_prefetch_factor,
             multiprocessing_context=self.args.dataloader_multiprocessing_context,
-            pin_memory=self.args.dataloader_pin_memory and self.args.device.type == "cuda",
-            worker_init_fn=_leave_process_group,
+            pin_memory=self.args.dataloader_pin_memory and devices.is_gpu(self.args.device),
+            worker_init_fn=partial(signals.obey_only, os.getpid()),
         )
+        with signals.held_back():  # until the workers have got that far
+            made = iter(loader)
+        yield from made
 
     def _kept_apart(self, passes: Iterable[list[int]], places: Sequence, hand: int) -> Iterator[list[int]]:
         """Break up each pass whose rows cannot share a batch. `places` has row numbers, or rows."""

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from .. import private
+from .. import devices, private
 from ..errors import RankFailure, UserError
 from . import membership
 from .heartbeat import Heartbeat
@@ -88,7 +88,7 @@ def _connect(backend: str | None) -> None:
     else:
         store, my_rank, size = next(dist.rendezvous("env://"))
         _job.store = dist.PrefixStore(membership.name_attempt(store, _job.id, my_rank, size), store)
-        backend = backend or ("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
+        backend = backend or (f"cpu:gloo,{devices.GPU}:nccl" if devices.gpu().is_available() else "gloo")
         dist.init_process_group(backend, store=_job.store, rank=my_rank, world_size=size)
         atexit.register(_leave)
     _job.prompt = dist.new_group(backend="gloo")

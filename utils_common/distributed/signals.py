@@ -12,6 +12,7 @@ from .watchdog import end_process
 
 # From a terminal that closes, or from a scheduler. They are left alone if nohup or the user handles them.
 BY_DEFAULT_ONLY = (signal.SIGHUP, signal.SIGUSR1)
+STOPPING = (signal.SIGTERM, signal.SIGINT, *BY_DEFAULT_ONLY)
 
 
 @dataclass
@@ -57,6 +58,31 @@ def postponed(rank: int, seconds: float) -> Iterator[StopRequest]:
         writer.close()
     if request.signal:
         raise SystemExit(exit_code(request.signal))
+
+
+@contextmanager
+def held_back() -> Iterator[None]:
+    """Keep the stopping signals from this thread, and from the processes that it starts in the block."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOPPING)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def obey_only(rank_pid: int, worker_id: int) -> None:
+    """Let a loader's worker be stopped by its rank alone.
+
+    Slurm and terminals signal every process, and the death of a worker would abort its rank's last save.
+    """
+
+    def listen() -> None:
+        while signal.sigwaitinfo(STOPPING).si_pid != rank_pid:
+            pass
+        os._exit(0)
+
+    signal.pthread_sigmask(signal.SIG_BLOCK, STOPPING)
+    threading.Thread(target=listen, daemon=True).start()
 
 
 def _enforce(

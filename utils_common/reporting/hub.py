@@ -13,6 +13,7 @@ from pathlib import Path
 
 from transformers.utils.hub import hf_api
 
+from ..arguments import TrainingArguments
 from ..errors import UserError
 from ..storage import files, owned
 
@@ -21,6 +22,25 @@ PATH_KEYS = ("name_or_path", "_file", "_path", "_dir", "_folder")
 
 def is_local(name: str) -> bool:
     return os.path.exists(name) or name.startswith(("/", ".", "~"))
+
+
+def open_repository(args: TrainingArguments, token: str | None, private: bool | None) -> str:
+    """Make the run's repository if it is new, and return its id. Refuse now what an upload would later."""
+    name, token = args.hub_model_id or args.output_path.resolve().name, token or args.hub_token
+    private = args.hub_private_repo if private is None else private
+    try:
+        # It passes over a refusal if the repository exists.
+        name = hf_api().create_repo(name, token=token, private=private, exist_ok=True).repo_id
+        hf_api().auth_check(name, token=token, write=True)
+        has_revision = not args.hub_revision or hf_api().revision_exists(name, args.hub_revision, token=token)
+    except Exception as error:  # each HTTP library has errors of its own
+        raise UserError(
+            f"--push_to_hub cannot write to {name}: {error}\nGive a token that may, as $HF_TOKEN or --token, "
+            "or another --hub_model_id. With no network, leave --push_to_hub out and upload later."
+        ) from None
+    if not has_revision:
+        raise UserError(f"--hub_revision: {name} has no branch {args.hub_revision}. Make it first.")
+    return name
 
 
 def _without_paths(value: object, key: str = "") -> object:

@@ -83,6 +83,7 @@ class OutputFolder:
         with ranks.disk_by_disk():
             if self.args.should_save or (ranks.local_rank() == 0 and self.path.exists()):
                 lock.hold(self.path)
+        lock.is_writer(self.args, self.path)  # while all ranks are here to settle it
 
     def release(self) -> None:
         lock.release(self.path)
@@ -94,7 +95,7 @@ class OutputFolder:
 
     @contextmanager
     def saving_model(self, folder: Path, is_final: bool) -> Iterator[None]:
-        is_here = self.args.should_save and folder.resolve() == self.path.resolve()
+        is_here = lock.is_writer(self.args, folder) and folder.resolve() == self.path.resolve()
         if is_here:
             lock.hold(self.path)
             if not (self.is_trained or self.has_model or self._holds_the_source):

@@ -9,7 +9,7 @@ from transformers import TrainerState
 from transformers.trainer_callback import CallbackHandler, TrainerCallback
 
 from ..arguments import TrainingArguments
-from ..console import peak_memory_mb
+from ..devices import peak_memory_mb
 from .board import Board, tag_of
 
 

@@ -57,6 +57,23 @@ def staging(folder: Path, name: str = "") -> Iterator[Path]:
         shutil.rmtree(stage, ignore_errors=True)
 
 
+def require_renaming(folder: Path) -> None:
+    """Refuse a disk that cannot rename a folder or replace a file, as every save here does."""
+    with staging(folder) as stage:
+        (stage / "folder").mkdir()
+        for name in ("old", "new"):
+            (stage / "folder" / name).touch()
+        try:
+            (stage / "folder/new").replace(stage / "folder/old")
+            (stage / "folder").rename(stage / "renamed")
+        except OSError as error:
+            raise UserError(
+                f"The disk of {folder} cannot rename ({error.strerror}), so no save there is safe. "
+                "Is it a mounted bucket? Put --output_dir on an ordinary disk, and copy it to the bucket "
+                "afterwards."
+            ) from None
+
+
 def files_in(folder: Path) -> list[Path]:
     return sorted(path for path in folder.rglob("*") if path.is_file())
 

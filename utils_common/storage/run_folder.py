@@ -10,7 +10,7 @@ from ..arguments import TrainingArguments
 from ..console import log
 from ..distributed import ranks
 from ..errors import UserError
-from . import checkpoints, files, owned, results, run_record
+from . import checkpoints, files, lock, owned, results, run_record
 from .identity import RUN_LENGTH, WAIVABLE, Identity, differences
 
 
@@ -166,8 +166,9 @@ def begin(
     with ranks.disk_by_disk():
         if ranks.local_rank() == 0:
             _make_room(folder, start, step, spared)
-    with ranks.disk_by_disk():
-        if args.should_save:
+    is_writer = lock.is_writer(args, folder)
+    with ranks.together():
+        if is_writer:
             run_record.write(args, "run", finished=False, resumed_from=start.asked_for, identity=identity)
 
 
@@ -197,10 +198,3 @@ def _make_room(folder: Path, start: Start, step: int, spared: Collection[str]) -
     record = run_record.paths(folder, "run") if start.clear else []
     phases = [phase for phase in results.by_phase(folder) if phase not in spared]
     results.set_aside(folder, phases, why, [*replaced, *about, *evaluations, *record], replaced)
-
-
-def mark_finished(args: TrainingArguments, best_step: int | None) -> None:
-    with ranks.disk_by_disk():
-        if args.should_save:
-            run_record.update(args.output_path, "run", finished=True)
-            checkpoints.rotate(args.output_path, args.save_total_limit, best_step, finished=True)

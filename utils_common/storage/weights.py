@@ -13,7 +13,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.nn import Module
 from transformers import PreTrainedModel
 
-from .. import private
+from .. import anatomy, devices, private
 from ..distributed import ranks
 from ..errors import UserError
 
@@ -51,7 +51,7 @@ def align(model: Module) -> None:
     A CPU's matrix kernels round by the address, so a reloaded model would differ in the last digit.
     """
     for weight in model.parameters():
-        if type(weight) is torch.nn.Parameter and weight.is_cpu and weight.data_ptr() % 64:
+        if type(weight) is torch.nn.Parameter and devices.is_cpu(weight.device) and weight.data_ptr() % 64:
             weight.data = weight.data.clone()
 
 
@@ -127,7 +127,7 @@ def save_weights(model: Module, weights: Tensors, folder: Path, original_names: 
         if inner.can_generate():  # it has the tokens to stop at
             inner.generation_config.to_json_file(folder / "generation_config.json")
     elif isinstance(model, PreTrainedModel):
-        model.save_pretrained(folder, state_dict=dict(weights), save_original_format=original_names)
+        _save_pretrained(model, folder, state_dict=dict(weights), save_original_format=original_names)
     else:
         copies = {name: tensor.contiguous().clone() for name, tensor in weights.items()}
         safetensors.torch.save_file(copies, folder / "model.safetensors", metadata={"format": "pt"})
@@ -148,7 +148,13 @@ def save_merged(model: Module, weights: Tensors, folder: Path) -> None:
     merged.tie_weights()
     if inner.can_generate():
         merged.generation_config = inner.generation_config
-    merged.save_pretrained(folder)
+    _save_pretrained(merged, folder)
+
+
+def _save_pretrained(model: PreTrainedModel, folder: Path, **options: Any) -> None:
+    """Save on whichever rank calls this. Left to itself, transformers writes nothing but on rank 0."""
+    with anatomy.replaced(model, lambda is_main_process: True, "should_save_on_this_rank"):
+        model.save_pretrained(folder, **options)
 
 
 @torch.no_grad()

@@ -40,7 +40,7 @@ def on_model(trainer: "Trainer") -> str:
         ranks.require_agreement(identity.model_settings(trainer.model), "model settings", advice)
         trainer.preparation.traits = ranks.gather(trainer.preparation.traits)[0]
         trainer.preparation.check_flat_loss()
-        trainer.preparation.is_flat = all(ranks.gather(trainer.preparation.is_flat))
+        trainer.passes.is_flat = all(ranks.gather(trainer.passes.is_flat))
         sums = weights.checksums(trainer.model)
         if is_fsdp_enabled():  # FSDP's lean loading leaves the weights empty on all ranks but a node's first
             sums = ranks.from_first_on_node(sums)

@@ -10,7 +10,8 @@ from transformers.trainer_callback import ExportableState
 from .. import lengths, private
 from ..console import log
 from ..distributed import ranks
-from ..storage import checkpoints, files, owned, run_folder, weights
+from ..errors import UserError
+from ..storage import checkpoints, files, lock, owned, run_folder, run_record, weights
 from ..storage.checkpoints import OPTIMIZER, SCALER, SCHEDULER, STATE
 from ..storage.identity import Identity
 from .state import RunState
@@ -26,6 +27,7 @@ class Checkpointer:
         self.trainer, self.args = trainer, trainer.args
         self.resumable_step: int | None = None  # of the last checkpoint that holds the optimiser
         self.model_files: list[str] | None = None  # in the output folder, once the model is saved there
+        self.has_saved_final = False  # the trained model, in any folder
         self.companions: dict[str, dict] = {}  # JSON files that stay with the model, and are not uploaded
 
     @property
@@ -33,9 +35,13 @@ class Checkpointer:
         best = self.trainer.state.best_model_checkpoint
         return int(best.rpartition("-")[2]) if best else None
 
+    @property
+    def is_writer(self) -> bool:
+        return lock.is_writer(self.args, self.args.output_path)
+
     def start_anew(self, identity: Identity) -> RunState:
         self.trainer.state = TrainerState(stateful_callbacks=self._stateful_callbacks())
-        self.resumable_step = self.model_files = None
+        self.resumable_step = None
         return RunState(identity)
 
     def save(self, run: RunState, resumable: bool = False) -> None:
@@ -51,9 +57,8 @@ class Checkpointer:
         resumable = resumable or not args.save_only_model or state.global_step == self.resumable_step
         objects = self._optimizer_files() if resumable else {}
         index = ranks.gather(run.to_index())[0]
-        with ranks.disk_by_disk():
-            # With --save_on_each_node and a shared disk, a node before this one has written it.
-            if args.should_save and (checkpoints.read_index(path) or {}).get("saved_at") != index["saved_at"]:
+        with ranks.together():
+            if self.is_writer:
                 with checkpoints.new_checkpoint(path, index) as stage:
                     model_files = self._write_model(stage, tensors, original_names=False)
                     for name, value in objects.items():
@@ -88,23 +93,41 @@ class Checkpointer:
                 weights.load_weights(self.trainer.model, folder)
             log.info(f"Loaded the best model, from step {self.best_step}.")
 
-    def save_model(self, folder: Path) -> None:
-        needed = self.trainer.is_fsdp_enabled or self.args.should_save
-        tensors = weights.gather_weights(self.trainer.model) if needed else {}
+    def save_model(self, folder: Path, is_final: bool) -> None:
+        is_writer = lock.is_writer(self.args, folder)
+        tensors = (
+            weights.gather_weights(self.trainer.model) if self.trainer.is_fsdp_enabled or is_writer else {}
+        )
         names = []
-        if self.args.should_save:
+        if is_writer:
             with owned.new_files(folder, "model.safetensors", in_the_way=owned.model_files(folder)) as stage:
                 names = self._write_model(stage, tensors, original_names=True)
                 if self.args.merge_adapter:
                     self._write_merged(stage, tensors)
         if folder.resolve() == self.args.output_path.resolve():
             self.model_files = names
+        self.has_saved_final |= is_final
+
+    def mark_finished(self) -> None:
+        """Mark the run as finished, if its model is saved or in a checkpoint. No rank waits here."""
+        folder = self.args.output_path
+        if not self.is_writer:
+            return
+        if missing := [name for name in self.model_files or () if not (folder / name).is_file()]:
+            raise UserError(
+                f"{folder / missing[0]} has gone since it was saved, so the run is not finished. "
+                "Run the same command again."
+            )
+        last = checkpoints.path_of(folder, self.trainer.state.global_step)
+        if self.has_saved_final or checkpoints.read_index(last):
+            run_record.update(folder, "run", finished=True)
+            checkpoints.rotate(folder, self.args.save_total_limit, self.best_step, finished=True)
 
     def save_merged(self) -> None:
         """For an adapter that is only evaluated."""
         tensors, folder = weights.gather_weights(self.trainer.model), self.args.output_path
         with ranks.patiently():
-            if self.args.should_save:
+            if self.is_writer:
                 with owned.new_files(folder, owned.MERGED) as stage:
                     self._write_merged(stage, tensors)
 

@@ -98,8 +98,8 @@ class Evaluation:
     ) -> records.Record | None:
         """One pass. Nothing that the model returned outlives this call."""
         trainer = self.trainer
-        inputs = trainer.preparation.begin_pass(batch.inputs)
-        loss, logits, labels = trainer.prediction_step(model, inputs, loss_only, ignore_keys=ignore_keys)
+        with trainer.passes.running(batch, is_training=False) as inputs:
+            loss, logits, labels = trainer.prediction_step(model, inputs, loss_only, ignore_keys=ignore_keys)
         if loss is not None:
             require_loss_func_was_used(trainer.compute_loss_func)
         if batch.is_filler:

@@ -1,23 +1,25 @@
 """The Trainer's loaders: which columns reach a batch, and how rows may be grouped and padded."""
 
 import inspect
-import sys
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import datasets
 import numpy as np
+from transformers import PreTrainedConfig
 from transformers.trainer_pt_utils import LayerWiseDummyOptimizer
 from transformers.trainer_utils import RemoveColumnsCollator
 from transformers.training_args import OptimizerNames
 
-from .. import anatomy
+from .. import anatomy, devices, lengths
 from ..batching import batches
 from ..batching.loaders import Buckets, EvalLoader, TrainLoader
 from ..collate import Inputs
 from ..data import rows
 from ..data.rows import Rows
+from ..distributed import ranks
 from ..errors import UserError
 from ..storage import weights
 from .probes import Traits
@@ -25,11 +27,12 @@ from .probes import Traits
 if TYPE_CHECKING:
     from .trainer import Trainer
 
+USUAL_LENGTH = 1024  # for a stream of which nothing else is known
+
 
 def train_loader(trainer: "Trainer", dataset: Rows) -> TrainLoader:
-    loader = TrainLoader(
-        *_without_unused_columns(trainer, dataset), trainer.args, _buckets(trainer), _sharing(trainer)
-    )
+    buckets = _buckets(trainer, dataset, is_training=True)
+    loader = TrainLoader(*_without_unused_columns(trainer, dataset), trainer.args, buckets, _sharing(trainer))
     may_split = _may_split_steps(trainer)
     if may_split is False:
         loader.can_share = None
@@ -41,17 +44,21 @@ def train_loader(trainer: "Trainer", dataset: Rows) -> TrainLoader:
 
 
 def eval_loader(trainer: "Trainer", dataset: Rows) -> EvalLoader:
-    loader = EvalLoader(
-        *_without_unused_columns(trainer, dataset), trainer.args, _buckets(trainer), _sharing(trainer)
-    )
+    # All that is evaluated shares the graphs of the validation data.
+    usual = _first(trainer.eval_dataset) if trainer.passes.records_graphs else None
+    buckets = _buckets(trainer, dataset if usual is None else usual, is_training=False)
+    loader = EvalLoader(*_without_unused_columns(trainer, dataset), trainer.args, buckets, _sharing(trainer))
     loader.in_lockstep, loader.all_columns, loader.costs = trainer.is_fsdp_enabled, dataset, _costs(trainer)
     return loader
 
 
+def _first(data: Rows) -> Rows:
+    return next(iter(data.values())) if isinstance(data, dict) else data
+
+
 def padded_sample(trainer: "Trainer") -> Inputs | None:
     """A batch of two short rows of different lengths, if the data has such rows at hand."""
-    data = trainer.eval_dataset if trainer.train_dataset is None else trainer.train_dataset
-    data = next(iter(data.values())) if isinstance(data, dict) else data
+    data = _first(trainer.eval_dataset) if trainer.train_dataset is None else trainer.train_dataset
     if data is None or rows.is_stream(data):
         return None
     data, collate = _without_unused_columns(trainer, data)
@@ -122,19 +129,35 @@ def _sharing(trainer: "Trainer") -> Callable[[list], bool] | None:
 def _costs(trainer: "Trainer") -> batches.PassCosts:
     if trainer.is_compiled:  # each further size of batch would be a further graph
         return batches.WHOLE_BATCHES
-    costs = batches.CPU if trainer.args.device.type == "cpu" else batches.GPU
-    return replace(costs, is_flat=trainer.preparation.is_flat)
+    costs = batches.CPU if devices.is_cpu(trainer.args.device) else batches.GPU
+    return replace(costs, is_flat=trainer.passes.is_flat)
 
 
-def _buckets(trainer: "Trainer") -> Buckets | None:
-    config = getattr(weights.core(trainer.model), "config", None)
+def _buckets(trainer: "Trainer", dataset: Rows, is_training: bool) -> Buckets | None:
+    """The shapes for a compiled model, if its rows may be padded on the right."""
+    args, config = trainer.args, getattr(weights.core(trainer.model), "config", None)
     pads_right = getattr(trainer.processing_class, "padding_side", "right") == "right"
-    if (
-        not trainer.is_compiled
-        or not pads_right
-        or config is None
-        or not trainer.preparation.traits.takes_padding
-    ):
+    if not (trainer.is_compiled and pads_right and config and trainer.preparation.traits.takes_padding):
         return None
-    limit = anatomy.position_limit(config) or sys.maxsize
-    return Buckets(getattr(config, "pad_token_id", None) or 0, limit)
+    known = np.zeros(0) if rows.is_stream(dataset) else rows.lengths(dataset)
+    size = args.per_device_train_batch_size if is_training else args.per_device_eval_batch_size
+    size = min(size, math.ceil(len(known) / (ranks.world_size() if is_training else 1)) or size)
+    padded_to = getattr(trainer.data_collator, "length", None)
+    limit = padded_to or int(known.max(initial=0)) or _longest_allowed(trainer, config)
+    widths: Sequence[int]
+    if padded_to:
+        widths = [limit]
+    elif not trainer.passes.records_graphs:
+        widths = batches.COMPILED_WIDTHS
+    elif known.any():  # evaluation is sorted, so there a batch is as wide as any one of its rows
+        widths = batches.graph_widths(known, size if is_training else 1)
+    else:
+        widths = [limit >> halvings for halvings in reversed(range(batches.GRAPH_WIDTHS))]
+    widths = [*(width for width in widths if width < limit), limit]
+    return Buckets(widths, size, getattr(config, "pad_token_id", None) or 0)
+
+
+def _longest_allowed(trainer: "Trainer", config: PreTrainedConfig) -> int:
+    noted = lengths.of(trainer.processing_class)
+    longest = noted.get("max_seq_length") or noted.get("block_size")
+    return longest or min(anatomy.position_limit(config) or USUAL_LENGTH, USUAL_LENGTH)

@@ -21,7 +21,8 @@ class Generator:
 
     def __init__(self, trainer: "Trainer") -> None:
         self.trainer, self.args = trainer, trainer.args
-        self.takes_padding = probes.generates_with_padding(trainer.model)
+        with trainer.preparation.as_in_the_run():
+            self.takes_padding = probes.generates_with_padding(trainer.model)
         self.positions = anatomy.position_limit(weights.core(trainer.model).config) or math.inf
 
     @torch.no_grad()
@@ -35,7 +36,8 @@ class Generator:
                 agreement.on_model(trainer)
             agreement.on_data(prompts, "prompts", self.args)
             plan = self._plan(prompts, most, pads=all(ranks.gather(self.takes_padding)))
-            with trainer.preparation.for_evaluation() as model:
+            # A LoRA model's `generate` passes by the outer `forward`, which has accelerate's autocast.
+            with trainer.preparation.for_evaluation() as model, trainer.accelerator.autocast():
                 dealt = batches.deal(plan, ranks.rank(), ranks.world_size())
                 for numbers, _ in trainer.evaluation.until_stopped(dealt):
                     texts = self._generate(model, [prompts[number] for number in numbers], most, end)

@@ -26,7 +26,8 @@ def running(trainer: "Trainer", task: str | None) -> Iterator[None]:
             yield
             _publish(trainer, task)
         if trainer.run_state is not None:
-            run_folder.mark_finished(trainer.args, trainer.checkpointer.best_step)
+            with ranks.together():
+                trainer.checkpointer.mark_finished()
     finally:
         trainer.is_in_job = False
         trainer.output.release()
@@ -51,7 +52,8 @@ def training(
     """All that comes before the first step: whether to start or to resume, and a model that is ready."""
     args = trainer.args
     with ranks.watched(), trainer.publisher.uploader.abandoned_on_failure():
-        trainer.publisher.has_published = False
+        trainer.publisher.has_published = trainer.checkpointer.has_saved_final = False
+        trainer.checkpointer.model_files = None
         if trainer.model_init is not None:
             trainer.preparation.renew_model()
         trainer.output.take()
@@ -67,7 +69,8 @@ def training(
         ):
             yield loader, _begin(trainer, this_run, start, loader), stop
     if not trainer.is_in_job:
-        run_folder.mark_finished(args, trainer.checkpointer.best_step)
+        with ranks.together():
+            trainer.checkpointer.mark_finished()
 
 
 def _begin(

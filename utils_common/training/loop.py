@@ -62,7 +62,7 @@ class Loop:
         self.flops_a_token = FLOPS_A_WEIGHT * get_model_param_count(trainer.model)
         self.length = loader.run_length()
         self.tally, scaler = Tally(), trainer.accelerator.scaler
-        self.scale = ScaleWatch(scaler, self.state.max_steps) if scaler and not self.args.dry_run else None
+        self.scale = ScaleWatch(scaler, self.state.max_steps) if scaler else None
 
     def train(self) -> dict[str, float]:
         """Take the steps that are left, and return the whole run's metrics."""
@@ -141,7 +141,8 @@ class Loop:
         trainer.optimizer.step()
         trainer.notify("on_optimizer_step")
         rate = private.learning_rate(trainer)
-        if not _follows_metric(trainer.lr_scheduler) and not trainer.accelerator.optimizer_step_was_skipped:
+        was_skipped = self.scale is not None and self.scale.has_skipped()
+        if not _follows_metric(trainer.lr_scheduler) and not was_skipped:
             trainer.lr_scheduler.step()
         self.model.zero_grad()
 
@@ -181,12 +182,13 @@ class Loop:
         accelerator.sync_gradients = last
         # Skipping a reduction would make FSDP keep whole gradients, and a static graph fail.
         reduces = last or trainer.is_fsdp_enabled or self.args.ddp_static_graph
-        copies = trainer.preparation.is_compiled and not last
+        copies = trainer.passes.is_compiled and not last
         unset = [weight for weight in self.model.parameters() if weight.grad is None] if copies else []
-        with nullcontext() if reduces else accelerator.no_sync(self.model):
-            loss = trainer.training_step(
-                self.model, trainer.preparation.begin_pass(batch.inputs), targets or 1
-            )
+        with (
+            nullcontext() if reduces else accelerator.no_sync(self.model),
+            trainer.passes.running(batch, is_training=True) as inputs,
+        ):
+            loss = trainer.training_step(self.model, inputs, targets or 1)
         for weight in unset:  # a first gradient lies in a CUDA graph's buffer, which the next pass reuses
             if weight.grad is not None:
                 weight.grad = weight.grad.clone()
@@ -199,7 +201,7 @@ class Loop:
 
     def _settle(self) -> None:
         self.run.unlogged_loss += self.tally.settle(loss_scaling=self.trainer.accelerator.scaler is not None)
-        if self.scale is not None:
+        if self.scale is not None and not self.args.dry_run:
             self.scale.check(self.state.global_step)
 
     def _log(self, grad_norm: torch.Tensor, rate: float) -> None:

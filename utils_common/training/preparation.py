@@ -6,25 +6,28 @@ from typing import TYPE_CHECKING, cast
 
 import torch
 import transformers
-from accelerate.utils import DistributedType, FullyShardedDataParallelPlugin
+from accelerate import PartialState
+from accelerate.utils import AutocastKwargs, DistributedType, FullyShardedDataParallelPlugin
 from transformers.debug_utils import DebugOption, DebugUnderflowOverflow
 from transformers.integrations.liger import apply_liger_kernel
 from transformers.integrations.neftune import activate_neftune, deactivate_neftune
 from transformers.trainer_utils import align_special_tokens
 
-from .. import lora, private
+from .. import anatomy, devices, lora, private
 from ..batching import flat
-from ..collate import Inputs, PadCollator, to_device
+from ..collate import PadCollator
 from ..console import log
 from ..data import rows
 from ..distributed import ranks
 from ..errors import UserError
 from ..storage import weights
-from . import feeding, probes
+from . import feeding, kernels, probes
 from .sparse_attention import keep_sparse_attention
 
 if TYPE_CHECKING:
     from .trainer import Trainer
+
+GRAPH_MODES = ("reduce-overhead", "max-autotune")  # the modes of compilation that record CUDA graphs
 
 
 class Preparation:
@@ -32,29 +35,54 @@ class Preparation:
         self.trainer, self.args = trainer, trainer.args
         self.done = False  # whether accelerate has had the model
         self.traits = probes.Traits()
-        self.is_compiled = self.is_flat = False
-        self._planned: tuple[torch.Tensor, flat.Plan] | None = None  # for the pass with this mask
 
     def adopt_model(self) -> None:
         """What each new model needs, whether it will train or only be scored."""
-        trainer, args = self.trainer, self.args
+        trainer, args, passes = self.trainer, self.args, self.trainer.passes
         if args.merge_adapter:
             lora.require_mergeable(weights.unwrap(trainer.model), trainer.processing_class)
-        if args.device.type == "cpu":
+        if devices.is_cpu(args.device):
             weights.align(trainer.model)
+        passes.records_graphs = args.torch_compile and (
+            args.torch_compile_mode in GRAPH_MODES or args.torch_compile_backend == "cudagraphs"
+        )
+        with self.as_in_the_run():
+            self._probe()
+        if args.torch_compile and not hasattr(trainer.model, private.COMPILED):
+            trainer.model.compile(backend=args.torch_compile_backend, mode=args.torch_compile_mode)
+        passes.is_compiled = trainer.is_compiled
+        if trainer.is_fsdp_enabled:
+            self._choose_fsdp_units()
+
+    @contextmanager
+    def as_in_the_run(self) -> Iterator[None]:
+        """For probes: the model on the run's device and under its autocast, before accelerate has had it."""
+        autocast = self.trainer.accelerator.autocast(
+            AutocastKwargs(cache_enabled=False)
+        )  # no copy of each weight
+        with probes.visiting(self.trainer.model, self.args.device), autocast:
+            yield
+
+    def _probe(self) -> None:
+        trainer, passes, inner = self.trainer, self.trainer.passes, weights.core(self.trainer.model)
+        kernels.choose(inner, self.args.use_kernels)
         if not trainer.predicts_next_token:  # there, padding comes after all that is scored
             self._share_padding_token()
             keep_sparse_attention(trainer.model)
-            self.traits = probes.find_traits(
-                trainer.model, getattr(trainer.processing_class, "padding_side", "right")
-            )
-        is_plain = self.traits == probes.Traits() and feeding.claim(trainer, "takes_flat_passes")
-        self.is_flat = bool(is_plain) and probes.try_flat_passes(trainer.model)
-        if args.torch_compile and not hasattr(trainer.model, private.COMPILED):
-            trainer.model.compile(backend=args.torch_compile_backend, mode=args.torch_compile_mode)
-        self.is_compiled = trainer.is_compiled
-        if trainer.is_fsdp_enabled:
-            self._choose_fsdp_units()
+            side = getattr(trainer.processing_class, "padding_side", "right")
+            self.traits = probes.find_traits(trainer.model, side)
+        # Each size of a flat pass would be a further graph.
+        may_be_flat = self.traits == probes.Traits() and not passes.records_graphs
+        passes.is_flat = bool(
+            may_be_flat
+            and feeding.claim(trainer, "takes_flat_passes")
+            and probes.try_flat_passes(trainer.model)
+        )
+        if not devices.is_cpu(self.args.device):
+            if passes.is_flat:
+                passes.least_padding = flat.least_padding_on_a_gpu(inner)
+            elif anatomy.has_grouped_queries(inner):
+                probes.try_attention(trainer.model)
 
     def _choose_fsdp_units(self) -> None:
         """Shard layer by layer. accelerate shards the token embedding itself, and fails to do so twice."""
@@ -136,7 +164,8 @@ class Preparation:
             return
         # The search cannot see into reentrant checkpoints.
         is_reentrant = cast(dict, args.activation_checkpointing_kwargs or {}).get("use_reentrant")
-        search = not is_reentrant and not all(ranks.gather(probes.uses_every_weight(trainer.model)))
+        with self.as_in_the_run():
+            search = not is_reentrant and not all(ranks.gather(probes.uses_every_weight(trainer.model)))
         trainer.accelerator.ddp_handler.find_unused_parameters = search
 
     def _apply_extras(self) -> None:
@@ -164,44 +193,26 @@ class Preparation:
 
     def check_flat_loss(self) -> None:
         """Try the Trainer's own loss on two short rows of its data, before the model is wrapped."""
-        trainer = self.trainer
-        if not self.is_flat or self.done or (batch := feeding.padded_sample(trainer)) is None:
+        trainer, passes = self.trainer, self.trainer.passes
+        if not passes.is_flat or self.done or (batch := feeding.padded_sample(trainer)) is None:
             return
 
         def loss(is_flat: bool) -> torch.Tensor:
-            self.is_flat = is_flat
-            inputs = self._move_and_plan(batch, next(trainer.model.parameters()).device)
+            inputs = passes.move(batch, least_padding=1 if is_flat else None)
             return trainer.compute_loss(trainer.model, inputs, num_items_in_batch=trainer.divisor(inputs))
 
-        self.is_flat = probes.loss_is_unchanged(trainer.model, loss)
-        if not self.is_flat:
+        with self.as_in_the_run():
+            passes.is_flat = probes.loss_is_unchanged(trainer.model, loss)
+        if not passes.is_flat:
             log.info("Passes: padded after all, as this loss comes out differently on flat ones")
 
     def describe_passes(self) -> str:
-        if self.is_flat:
-            return "flat, on real tokens only"
-        return "padded" if self.traits.takes_padding else "unpadded, as this model needs"
-
-    def begin_pass(self, inputs: Inputs) -> Inputs:
-        """From here on, CUDA graphs may overwrite all that the last pass returned."""
-        if self.is_compiled:
-            torch.compiler.cudagraph_mark_step_begin()
-        return self._move_and_plan(inputs, self.args.device)
-
-    def _move_and_plan(self, inputs: Inputs, device: torch.device) -> Inputs:
-        moved, mask = to_device(inputs, device), inputs.get("attention_mask")
-        self._planned = None
-        # It is made from the CPU's mask, so that no GPU has to wait for it.
-        plan = flat.plan_for(mask, self.is_compiled) if self.is_flat and mask is not None else None
-        if plan is not None:
-            self._planned = moved["attention_mask"], flat.Plan(**to_device(plan._asdict(), device))
-        return moved
-
-    def flat_keywords(self, inputs: Inputs) -> dict[str, flat.Plan]:
-        """What makes the model's pass a flat one, unless the batch has been given another mask."""
-        if self._planned is None or inputs.get("attention_mask") is not self._planned[0]:
-            return {}
-        return {flat.KEYWORD: self._planned[1]}
+        passes = self.trainer.passes
+        if not passes.is_flat:
+            return "padded" if self.traits.takes_padding else "unpadded, as this model needs"
+        if passes.least_padding > 1:
+            return f"flat where that saves {passes.least_padding:,} tokens of padding, and otherwise padded"
+        return "flat, on real tokens only"
 
     @contextmanager
     def for_evaluation(self) -> Iterator[torch.nn.Module]:
@@ -237,7 +248,9 @@ class Preparation:
 def insist_on_fsdp(trainer: "Trainer") -> None:
     """On CPUs accelerate falls back to DDP without a word, although FSDP2 works on gloo."""
     state = trainer.accelerator.state
-    state.distributed_type = DistributedType.FSDP
+    state.distributed_type = PartialState().distributed_type = (
+        DistributedType.FSDP
+    )  # the one renews the other
     state.fsdp_plugin = FullyShardedDataParallelPlugin(**trainer.args.fsdp_plugin_args)
     if state.mixed_precision != "no":
         state.fsdp_plugin.set_mixed_precision(state.mixed_precision)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import torch
 
+from .. import devices
 from ..collate import IGNORE
 from ..distributed import ranks
 from ..errors import UserError
@@ -48,7 +49,7 @@ def to_host(tree: Tree) -> Tree:
     def copy(array: torch.Tensor | np.ndarray) -> torch.Tensor:
         tensor = torch.as_tensor(array).detach()
         dtype = torch.float32 if tensor.dtype in (torch.bfloat16, torch.float16) else tensor.dtype
-        return tensor.to("cpu", dtype, non_blocking=tensor.is_cuda, copy=True)
+        return tensor.to("cpu", dtype, non_blocking=devices.is_gpu(tensor.device), copy=True)
 
     return _map_leaves(copy, tree)
 
@@ -67,12 +68,12 @@ class Store:
 
     def add(self, record: Record) -> None:
         self.arriving.append(record)
-        if len(self.arriving) >= (BATCHES_BETWEEN_GPU_WAITS if self.device.type == "cuda" else 1):
+        if len(self.arriving) >= (BATCHES_BETWEEN_GPU_WAITS if devices.is_gpu(self.device) else 1):
             self.flush()
 
     def flush(self) -> None:
-        if self.device.type == "cuda":
-            torch.cuda.synchronize(self.device)
+        if self.arriving and devices.is_gpu(self.device):
+            devices.gpu().synchronize(self.device)
         for record in self.arriving:
             loss = None if record.loss is None else float(record.loss)
             per_row = _map_leaves(torch.Tensor.numpy, record.per_row)

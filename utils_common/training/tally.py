@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from .. import devices
 from ..distributed import ranks
 from ..errors import UserError
 
@@ -24,7 +25,8 @@ class Tally:
         )
 
     def is_due(self) -> bool:
-        return len(self.pending) >= (STEPS_BETWEEN_GPU_READS if self.pending[0][1].is_cuda else 1)
+        is_on_gpu = devices.is_gpu(self.pending[0][1].device)
+        return len(self.pending) >= (STEPS_BETWEEN_GPU_READS if is_on_gpu else 1)
 
     def settle(self, loss_scaling: bool) -> float:
         """The sum of the pending steps' losses. A step that is not finite stops every rank."""
@@ -47,15 +49,22 @@ class Tally:
 
 
 class ScaleWatch:
-    """fp16 skips a few steps while its loss scale settles. A scale that only falls trains nothing."""
+    """Follows fp16's loss scale, which falls at each step that is skipped for an overflow."""
 
     def __init__(self, scaler: torch.amp.GradScaler, steps: int) -> None:
-        self.scaler = scaler
-        self.if_all_skipped = scaler.get_scale() * scaler.get_backoff_factor() ** steps
+        self.scaler, self.scale = scaler, scaler.get_scale()
+        self.if_all_skipped = self.scale * scaler.get_backoff_factor() ** steps
+
+    def has_skipped(self) -> bool:
+        """Ask once after each step. A fused optimiser skips on the device, where accelerate cannot see it."""
+        before, self.scale = self.scale, self.scaler.get_scale()
+        return self.scale < before
 
     def check(self, step: int) -> None:
-        if (scale := self.scaler.get_scale()) < LEAST_LOSS_SCALE or scale <= self.if_all_skipped:
+        """A few steps are skipped while the scale settles. One that only falls trains nothing."""
+        if self.scale < LEAST_LOSS_SCALE or self.scale <= self.if_all_skipped:
             raise UserError(
                 f"Training stopped at step {step}: the gradient has overflowed again and again, those steps "
-                f"were skipped, and the fp16 loss scale is down to {scale:g}. Use --bf16, or full precision."
+                f"were skipped, and the fp16 loss scale is down to {self.scale:g}. Use --bf16, or full "
+                "precision."
             )

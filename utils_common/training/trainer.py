@@ -5,7 +5,7 @@ import inspect
 import math
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -21,14 +21,16 @@ from ..arguments import TrainingArguments
 from ..batching.loaders import EvalLoader, TrainLoader
 from ..collate import IGNORE, Inputs
 from ..data.rows import Rows
+from ..distributed import ranks
 from ..errors import UserError
-from ..reporting import outputs
+from ..reporting import hub, outputs
 from ..reporting.reporter import Reporter, logged_at_this_step, without_predict_listeners
 from ..storage import weights
 from . import feeding, job, losses
 from .checkpointer import Checkpointer
 from .evaluation import Evaluation
 from .loop import Loop
+from .passes import Passes
 from .preparation import Preparation, insist_on_fsdp
 from .publisher import Publisher
 from .records import Tree
@@ -53,6 +55,7 @@ class Trainer(transformers.Trainer):
     compute_loss_func: Callable | None
     label_smoother: Callable | None
     is_fsdp_enabled: bool
+    hub_model_id: str | None
 
     loss_is_plain_mean: bool | None = None  # None: only for transformers' own classifiers and language models
     takes_flat_passes: bool | None = None  # the same
@@ -80,7 +83,8 @@ class Trainer(transformers.Trainer):
             raise UserError("Tensor parallelism is not supported: ranks would share rows. Use --fsdp.")
         if args.dry_run:
             outputs.redirect_to_scratch(args)
-        super().__init__(model, args, *others, **keywords)
+        with ranks.together() if args.push_to_hub else nullcontext():  # rank 0 may be refused by the Hub
+            super().__init__(model, args, *others, **keywords)
         if self.eval_dataset is None and any(":" in split for split in args.provenance.data):
             raise UserError(
                 "This script takes one --validation_file. For several, use validation_data() as ours do."
@@ -102,6 +106,7 @@ class Trainer(transformers.Trainer):
         if args.early_stopping_patience is not None:
             self.add_callback(transformers.EarlyStoppingCallback(args.early_stopping_patience))
 
+        self.passes = Passes(args.device)
         self.preparation = Preparation(self)
         self.checkpointer = Checkpointer(self)
         self.evaluation = Evaluation(self)
@@ -149,10 +154,10 @@ class Trainer(transformers.Trainer):
         """The batch without its labels and `extra_columns`, for a loss that you compute yourself."""
         dropped = {*self.label_names, *feeding.extra_columns(self)}
         kept = {name: value for name, value in inputs.items() if name not in dropped}
-        return kept | self.preparation.flat_keywords(inputs)
+        return kept | self.passes.flat_keywords(inputs)
 
     def compute_loss(self, model: torch.nn.Module, inputs: Inputs, *others: Any, **keywords: Any) -> Any:
-        plan = self.preparation.flat_keywords(inputs)
+        plan = self.passes.flat_keywords(inputs)
         return super().compute_loss(model, {**inputs, **plan} if plan else inputs, *others, **keywords)
 
     def count_targets(self, inputs: Inputs) -> float | torch.Tensor:
@@ -276,8 +281,11 @@ class Trainer(transformers.Trainer):
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         folder = Path(output_dir or self.args.output_path)
-        with self.output.saving_model(folder, is_final=self.run_state is not None and not self.is_in_train):
-            self.checkpointer.save_model(folder)
+        is_final = self.run_state is not None and not self.is_in_train
+        with self.output.saving_model(folder, is_final):
+            self.checkpointer.save_model(folder, is_final)
+        if is_final and not self.is_in_job:
+            self.checkpointer.mark_finished()
         is_pushed_later = _internal_call or self.is_in_job
         if self.args.push_to_hub and not is_pushed_later and folder == self.args.output_path:
             self.publisher.push("Model save")
@@ -291,6 +299,11 @@ class Trainer(transformers.Trainer):
     def create_model_card(self, *details: object, **keywords: object) -> None:
         given = inspect.signature(super().create_model_card).bind(*details, **keywords)
         self.output.write_model_card(self.publisher.card(**given.arguments))
+
+    def init_hf_repo(self, token: str | None = None, private: bool | None = None) -> None:
+        """Make the repository on the Hub, or find it, and check that the token may write to it."""
+        if self.is_world_process_zero():
+            self.hub_model_id = hub.open_repository(self.args, token, private)
 
     def push_to_hub(
         self,

@@ -1,4 +1,4 @@
-"""Whether rows can share one flat sequence: for the model, and for the loss."""
+"""Whether our attention suits a model, and whether rows can share one flat sequence."""
 
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -9,17 +9,18 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
 from ... import anatomy, private
-from ...batching import flat
+from ...batching import attention, flat
 from ...storage import weights
 from .trial import (
+    TOLERANCE,
     differ,
+    equal_rounding,
     has_setting,
-    is_half,
+    least_rounding,
     made_up_row,
     output_of,
     probing,
     reads_tokens,
-    rounds_by_neighbours,
 )
 
 LENGTHS = (5, 70, 11)  # one is past the usual local window of an encoder
@@ -27,36 +28,55 @@ AGAINST_FLAT_PASSES = ("layerdrop", "is_encoder_decoder", "output_hidden_states"
 
 
 @torch.no_grad()
-def try_flat_passes(model: nn.Module) -> bool:
-    """Install flat passes, and keep them only if each row comes out as it does alone."""
+def try_attention(model: nn.Module) -> bool:
+    """Install our attention in the place of SDPA, and keep it only if a padded batch comes out the same."""
     inner = weights.core(model)
-    if not reads_tokens(inner) or private.attention_name(inner) not in ("sdpa", flat.NAME):
+    if not reads_tokens(inner) or private.attention_name(inner) not in ("sdpa", attention.NAME):
         return False
-    layers = flat.layers_of(inner)
-    if layers is None or any(has_setting(inner, name) for name in AGAINST_FLAT_PASSES):
-        return False
-    if getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False):  # it lengthens rows
-        return False
-    if flat.is_installed(layers):  # by an earlier Trainer
-        return True
     with probing(inner), ExitStack() as on_doubt, suppress(Exception):  # a model may fail in any way
-        lengths = [min(length, anatomy.position_limit(inner.config) or length) for length in LENGTHS]
-        rows = [made_up_row(inner, length, seed) for seed, length in enumerate(lengths)]
-        alone = [output_of(inner.base_model, row)[0] for row in rows]
-        on_doubt.callback(flat.install(inner, layers))
-        together = _in_one_sequence(inner, layers, rows)
-        # Half precision could hide a leak from that comparison, but not from one of equal shapes.
-        beside_another = _in_one_sequence(
-            inner, layers, [made_up_row(inner, lengths[0], seed=len(rows)), *rows[1:]]
-        )
-        is_coarse = rounds_by_neighbours(inner)
-        if not (
-            any(differ(*pair, is_half(inner)) for pair in zip(alone, together, strict=True))
-            or any(differ(*pair, is_coarse) for pair in zip(together[1:], beside_another[1:], strict=True))
-        ):
+        ids = made_up_row(inner).repeat(2, 1)
+        mask = torch.ones_like(ids)
+        mask[1, 3:] = 0
+        before = output_of(inner.base_model, ids, mask)[mask.bool()]
+        on_doubt.callback(attention.install(inner, inner.device))
+        after = output_of(inner.base_model, ids, mask)[mask.bool()]
+        if private.attention_name(inner) == attention.NAME and not differ(before, after, TOLERANCE):
             on_doubt.pop_all()
             return True
     return False
+
+
+@torch.no_grad()
+def try_flat_passes(model: nn.Module) -> bool:
+    """Install flat passes, and keep them only if each row comes out as it does alone."""
+    inner = weights.core(model)
+    if not reads_tokens(inner) or any(has_setting(inner, name) for name in AGAINST_FLAT_PASSES):
+        return False
+    if getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False):  # it lengthens rows
+        return False
+    if (layers := flat.layers_of(inner)) is None or not try_attention(model):
+        return False
+    if flat.is_installed(layers):  # by an earlier Trainer
+        return True
+    with probing(inner), ExitStack() as on_doubt, suppress(Exception):
+        on_doubt.callback(flat.install(inner, layers))
+        if not _mixes_rows(inner, layers):
+            on_doubt.pop_all()
+            return True
+    return False
+
+
+def _mixes_rows(model: PreTrainedModel, layers: nn.ModuleList) -> bool:
+    lengths = [min(length, anatomy.position_limit(model.config) or length) for length in LENGTHS]
+    first, *others = rows = [made_up_row(model, length, seed) for seed, length in enumerate(lengths)]
+    with least_rounding(model) as tolerance:
+        pairs = zip(rows, _in_one_sequence(model, layers, rows), strict=True)
+        if any(differ(output_of(model.base_model, row)[0], line, tolerance) for row, line in pairs):
+            return True
+    with equal_rounding(model) as tolerance:
+        neighbours = first, made_up_row(model, lengths[0], seed=len(rows))
+        outputs = (_in_one_sequence(model, layers, [row, *others])[1:] for row in neighbours)
+        return any(differ(one, other, tolerance) for one, other in zip(*outputs, strict=True))
 
 
 def _in_one_sequence(model: PreTrainedModel, layers: nn.ModuleList, rows: list[Tensor]) -> list[Tensor]:
@@ -76,8 +96,9 @@ def loss_is_unchanged(model: nn.Module, loss: Callable[[bool], Tensor]) -> bool:
     """Whether `loss(is_flat)` is the same either way. An edited one may look inside the layers."""
     inner, losses = weights.core(model), []
     with probing(model), torch.compiler.set_stance("force_eager"), suppress(Exception):
-        for is_flat in (False, True):
-            torch.manual_seed(0)
-            losses.append(loss(is_flat))
-        return not differ(losses[0], losses[1], is_half(inner))
+        with least_rounding(inner) as tolerance:
+            for is_flat in (False, True):
+                torch.manual_seed(0)
+                losses.append(loss(is_flat))
+        return not differ(losses[0], losses[1], tolerance)
     return False

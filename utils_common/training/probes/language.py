@@ -11,12 +11,12 @@ from .trial import (
     LENGTH,
     PADDING,
     differ,
-    is_half,
+    equal_rounding,
+    least_rounding,
     made_up_row,
     output_of,
     probing,
     reads_tokens,
-    rounds_by_neighbours,
 )
 
 
@@ -26,9 +26,9 @@ def sees_the_future(model: nn.Module) -> bool:
         return False
     row, half = made_up_row(inner), LENGTH // 2
     other = torch.cat([row[:, :half], made_up_row(inner, seed=1)[:, half:]], dim=1)
-    with probing(inner):
+    with probing(inner), equal_rounding(inner) as tolerance:
         first, second = (output_of(inner, ids)[:, :half] for ids in (row, other))
-    return differ(first, second, rounds_by_neighbours(inner))
+    return differ(first, second, tolerance)
 
 
 @torch.no_grad()
@@ -51,8 +51,8 @@ def generates_with_padding(model: nn.Module) -> bool:
         )
         return torch.stack(made.logits)
 
-    with probing(inner), torch.compiler.set_stance("force_eager"):
-        return not differ(logits(0), logits(PADDING), is_half(inner))
+    with probing(inner), torch.compiler.set_stance("force_eager"), least_rounding(inner) as tolerance:
+        return not differ(logits(0), logits(PADDING), tolerance)
 
 
 @torch.no_grad()

@@ -10,7 +10,18 @@ from transformers import PreTrainedModel
 
 from ...storage import weights
 from ..sparse_attention import sparse_parts
-from .trial import PADDING, differ, end_token, fails, is_half, made_up_row, output_of, probing, reads_tokens
+from .trial import (
+    PADDING,
+    differ,
+    end_token,
+    equal_rounding,
+    fails,
+    least_rounding,
+    made_up_row,
+    output_of,
+    probing,
+    reads_tokens,
+)
 
 
 @dataclass(frozen=True)
@@ -55,15 +66,21 @@ def find_traits(model: nn.Module, padding_side: str) -> Traits:
 def _padding_matters(model: PreTrainedModel, row: Tensor, side: str) -> bool:
     margins = (PADDING, 0) if side == "left" else (0, PADDING)
 
-    def changes(part: nn.Module, filler: int) -> bool:
-        alone = output_of(part, row)
-        padded = output_of(part, pad(row, margins, value=filler), pad(torch.ones_like(row), margins))
-        if padded.shape != alone.shape:  # it has a value for each token
-            padded = padded[:, margins[0] : margins[0] + alone.shape[1]]
-        return differ(alone, padded, is_half(model))
+    def padded(part: nn.Module, filler: int, like: Tensor) -> Tensor:
+        output = output_of(part, pad(row, margins, value=filler), pad(torch.ones_like(row), margins))
+        has_a_value_a_token = output.shape != like.shape
+        return output[:, margins[0] : margins[0] + like.shape[1]] if has_a_value_a_token else output
 
-    if changes(model, getattr(model.config.get_text_config(), "pad_token_id", None) or 0):
-        return True
     # The backbone shows a leak that a new head's small weights, or a padding token of zeros, would hide.
-    backbone = model.base_model
-    return backbone is not model and not fails(backbone, row) and changes(backbone, int(row[0, 0]))
+    padding, word = getattr(model.config.get_text_config(), "pad_token_id", None) or 0, int(row[0, 0])
+    has_backbone = model.base_model is not model and not fails(model.base_model, row)
+    with least_rounding(model) as tolerance:
+        for part, filler in [(model, padding), *[(model.base_model, word)] * has_backbone]:
+            alone = output_of(part, row)
+            if differ(alone, padded(part, filler, alone), tolerance):
+                return True
+    if not has_backbone:
+        return False
+    with equal_rounding(model) as tolerance:
+        one, other = (padded(model.base_model, filler, alone) for filler in (padding, word))
+    return differ(one, other, tolerance)

@@ -1,13 +1,19 @@
-"""What all probes share: made-up rows, a pass that leaves no trace, and how close counts as equal."""
+"""What all probes share: made-up rows, a pass that leaves no trace, and how close counts as equal.
+
+Probes run with the device, kernels and autocast of the run. Inputs of one shape round alike in any
+precision, so comparing them shows the faintest leak. Inputs of two shapes are compared in `least_rounding`.
+"""
 
 import inspect
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 
 import torch
 import transformers
 from torch import Tensor, nn
 from transformers import PreTrainedModel
+
+from ... import anatomy, devices, private
 
 LENGTH, PADDING = 11, 6  # odd and uneven, so that pooling by twos shows
 # Of the largest output. Rounding stays well below, and a leak in a trained model is well above.
@@ -27,6 +33,62 @@ def probing(model: nn.Module) -> Iterator[None]:
         transformers.logging.set_verbosity(verbosity)
         for part, was_training in modes.items():
             part.training = was_training
+
+
+@contextmanager
+def least_rounding(model: PreTrainedModel) -> Iterator[float]:
+    """Switch off autocast and TF32 where the model allows it. Yields the tolerance for what is left."""
+    if model.dtype.itemsize >= 4:
+        has_autocast = torch.is_autocast_enabled(model.device.type)
+        with devices.full_precision(model.device), _without_own_autocast(model):
+            if not (has_autocast and fails(model, made_up_row(model))):  # a kernel may need half precision
+                yield TOLERANCE
+                return
+    yield HALF_TOLERANCE
+
+
+def _without_own_autocast(model: PreTrainedModel) -> AbstractContextManager:
+    """An earlier Trainer leaves its autocast on the model."""
+    plain = private.forward_without_autocast(model)
+    return anatomy.replaced(model, plain) if plain else nullcontext()
+
+
+def equal_rounding(model: PreTrainedModel) -> AbstractContextManager[float]:
+    """Yields the tolerance for inputs of one shape. Experts get other shares of them, and round by those."""
+    return least_rounding(model) if has_setting(model, "_experts") else nullcontext(TOLERANCE)
+
+
+@contextmanager
+def visiting(model: nn.Module, device: torch.device) -> Iterator[None]:
+    """Run a model that waits on the CPU on `device`, a layer at a time, as it may not fit there whole."""
+    if devices.is_cpu(device) or not all(devices.is_cpu(weight.device) for weight in model.parameters()):
+        yield
+        return
+
+    def move(parts: list[nn.Module], back: ExitStack) -> None:
+        for tensor in {one for part in parts for one in (*part.parameters(False), *part.buffers(False))}:
+            back.callback(setattr, tensor, "data", tensor.data)
+            tensor.data = tensor.data.to(device)
+
+    names = {name for part in model.modules() for name in private.layer_class_names(part)}
+    layers = [part for part in model.modules() if type(part).__name__ in names and not _embeds(part)]
+    inside = {part for layer in layers for part in layer.modules()}
+    with ExitStack() as at_end:
+        move([part for part in model.modules() if part not in inside], at_end)
+        for layer in layers:
+            back = at_end.enter_context(ExitStack())
+            at_end.enter_context(
+                layer.register_forward_pre_hook(lambda part, _, back=back: move(list(part.modules()), back))  # type: ignore[misc]
+            )
+            at_end.enter_context(
+                layer.register_forward_hook(lambda *_, back=back: back.close(), always_call=True)
+            )
+        yield
+
+
+def _embeds(part: nn.Module) -> bool:
+    """The embedding stays on the device, because a model tells its device by its first weight."""
+    return any(isinstance(inner, nn.Embedding) for inner in part.modules())
 
 
 def reads_tokens(model: nn.Module) -> bool:
@@ -67,18 +129,8 @@ def fails(model: nn.Module, ids: Tensor) -> bool:
     return False
 
 
-def differ(first: Tensor, second: Tensor, rounds_coarsely: bool) -> bool:
-    tolerance = HALF_TOLERANCE if rounds_coarsely else TOLERANCE
+def differ(first: Tensor, second: Tensor, tolerance: float) -> bool:
     return bool((first.float() - second.float()).abs().max() > tolerance * first.abs().max())
-
-
-def is_half(model: PreTrainedModel) -> bool:
-    return model.dtype.itemsize < 4
-
-
-def rounds_by_neighbours(model: PreTrainedModel) -> bool:
-    """Rows of one shape round alike, unless experts each get another share of their tokens."""
-    return is_half(model) and has_setting(model, "_experts")
 
 
 def has_setting(model: PreTrainedModel, ending: str) -> bool:

@@ -5,13 +5,14 @@ import socket
 
 import torch
 
+from .. import devices
 from ..errors import UserError
 from . import ranks
 
 
 def must_use_cpu() -> bool:
     """accelerate forms one job on CPUs only when told to use them."""
-    if torch.cuda.is_available():
+    if devices.gpu().is_available():
         return False
     other = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
     if other is not None and ranks.launched():
@@ -24,13 +25,13 @@ def must_use_cpu() -> bool:
 
 def check_gpus() -> None:
     """NCCL needs a card for each rank. Over gloo, ranks may share one."""
-    count = torch.cuda.device_count()
+    count = devices.gpu().device_count()
     if ranks.local_rank() >= count:
         os.environ["ACCELERATE_BYPASS_DEVICE_MAP"] = "true"  # or DDP is told to use the card of that number
     # A scheduler may show each rank a single card, and a different one.
     node = socket.gethostname(), ranks.rank() - ranks.local_rank()
     cards = ranks.gather((node, os.getenv("CUDA_VISIBLE_DEVICES"), ranks.local_rank() % count))
-    if len(set(cards)) < len(cards) and ranks.backend_for(torch.device("cuda")) == "nccl":
+    if len(set(cards)) < len(cards) and ranks.backend_for(torch.device(devices.GPU)) == "nccl":
         raise UserError(
             f"There are more processes than GPUs: {len(cards)} for {len(set(cards))}. Lower "
             "--nproc_per_node, let them share a card with --ddp_backend gloo, or add --use_cpu."
