@@ -11,7 +11,7 @@ import transformers
 from utils_common import Trainer
 from utils_common.devices import peak_memory_mb
 from utils_common.storage.weights import core
-from utils_common.training import agreement
+from utils_common.training.loop import setup
 
 from . import baselines
 from .jobs import Job, Run
@@ -86,7 +86,7 @@ def measure(run: Run, side: str, seat: Seat) -> dict[str, Any]:
     start = now()
     trainer = build_everyrank(run) if side == "everyrank" else baselines.build(run, side)
     if side == "everyrank":
-        agreement.on_model(trainer)  # checks that a run makes once, however long it is
+        setup.agree_on_model(trainer)  # checks that a run makes once, however long it is
     start_up, model = now() - start, core(trainer.model)
     dataset = trainer.train_dataset if run.job.trains else trainer.eval_dataset
     lengths = [

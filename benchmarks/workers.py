@@ -10,10 +10,8 @@ from pathlib import Path
 from typing import Any
 
 FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(
-    ["benchmarks.measure", "run_glue", "run_qa", "run_clm", "sklearn.metrics", "scipy.stats"]
-    + [f"transformers.models.{kind}.modeling_{kind}" for kind in ("distilbert", "gpt2", "llama")]
-)
+PRELOADED = ["benchmarks.measure", "run_glue", "run_qa", "run_clm", "sklearn.metrics", "scipy.stats"]
+PRELOADED += [f"transformers.models.{kind}.modeling_{kind}" for kind in ("distilbert", "gpt2", "llama")]
 
 
 def _call(variables: dict[str, str], threads: int, log: Path, function: Callable, arguments: tuple) -> Any:
@@ -32,6 +30,7 @@ def _call(variables: dict[str, str], threads: int, log: Path, function: Callable
 
 def in_new_processes(ranks: int, threads: int, log: Path, function: Callable, *arguments: Any) -> Any:
     """Call `function` on each rank of a new job, and return what rank 0 does."""
+    FORKS.set_forkserver_preload(PRELOADED)  # not on import, where it would replace the tests' list
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         meeting = {

@@ -11,26 +11,21 @@ from pathlib import Path
 
 import numpy as np
 
-import utils_clm
-import utils_glue
-import utils_qa
 from utils_common import UserError, cli
 from utils_common.arguments import lower_is_better
 from utils_common.console import log, show
+from utils_common.data.splits import named
 from utils_common.reporting import evidence
 from utils_common.reporting.evidence import Evidence
 
-TASKS = {"glue": utils_glue.measures, "qa": utils_qa.measures, "clm": utils_clm.measures}
 ROWS_SHOWN = 10
 
 
 def paired_sets(first: Path, second: Path) -> list[tuple[Evidence, Evidence]]:
-    """Each set of rows that both folders were scored on."""
+    """Find each set of rows that both folders were scored on."""
     ours, theirs = ([one.by_key() for one in evidence.read(folder)] for folder in (first, second))
     if ours[0].task != theirs[0].task:
-        raise UserError(
-            f"{first} is a run of run_{ours[0].task}.py, and {second} of run_{theirs[0].task}.py."
-        )
+        raise UserError(f"{first} is a run of the task {ours[0].task}, and {second} of {theirs[0].task}.")
     pairs, unpaired = [], []
     for a in ours:
         same = [b for b in theirs if a.columns["key"] == b.columns["key"]]
@@ -49,10 +44,11 @@ def paired_sets(first: Path, second: Path) -> list[tuple[Evidence, Evidence]]:
 
 
 def compare(a: Evidence, b: Evidence) -> dict[str, dict]:
-    before, after = TASKS[a.task](a), TASKS[b.task](b)
     found = {}
-    for name in (name for name in a.metrics if name in b.metrics and _is_comparable(name, a, b)):
-        old, new = before[name], after[name]
+    for name, old in a.measures.items():
+        new = b.measures.get(name)
+        if new is None or getattr(old, "unit", None) != getattr(new, "unit", None):
+            continue
         low, high, _, _, reason = old.interval_of_gain(new)  # type: ignore[arg-type]
         if low is None or high is None:
             verdict = f"no verdict: {reason}"
@@ -61,13 +57,8 @@ def compare(a: Evidence, b: Evidence) -> dict[str, dict]:
         else:
             verdict = "B is better" if (high < 0) == lower_is_better(name) else "A is better"
         gain = {"difference": new.value - old.value, "low": low, "high": high}
-        found[a.key_of(name)] = {"a": old.value, "b": new.value, **gain, "verdict": verdict}
+        found[named(a.split, name)] = {"a": old.value, "b": new.value, **gain, "verdict": verdict}
     return found
-
-
-def _is_comparable(metric: str, a: Evidence, b: Evidence) -> bool:
-    """Language models with different tokens can be compared only by the byte."""
-    return metric == "bits_per_byte" or a.facts.get("tokenizer") == b.facts.get("tokenizer")
 
 
 def print_table(lines: list[list[object]]) -> None:
@@ -78,20 +69,18 @@ def print_table(lines: list[list[object]]) -> None:
 
 
 def print_changes(a: Evidence, b: Evidence) -> None:
-    change = np.abs(b["score"] - a["score"])
+    change = np.abs(np.subtract(b.columns["score"], a.columns["score"]))
     rows = [row for row in np.argsort(-change, kind="stable")[:ROWS_SHOWN] if change[row]]
     print(f"\nThe {a.split} rows that changed most{'' if rows else ': none'}")
     if rows:
-        header = ["id", f"{a.facts['score']} in A", "in B", "A says", "B says"]
+        header = ["id", f"{a.score_name} in A", "in B", "A says", "B says"]
         said = [[str(one.columns["output"][row])[:40] for one in (a, b)] for row in rows]
         scores = [[a.columns["id"][row], a.columns["score"][row], b.columns["score"][row]] for row in rows]
         print_table([list(header), *(left + right for left, right in zip(scores, said, strict=True))])
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("a", metavar="A", type=Path, help="one run's output folder")
     parser.add_argument("b", metavar="B", type=Path, help="the other's")
     parser.add_argument("--json", action="store_true", help="print only each difference and its interval")
@@ -105,9 +94,8 @@ def main() -> None:
     lines: list[list[object]] = [["metric", "A", "B", "B - A", "95% interval", "verdict"]]
     for key, result in found.items():
         interval = "" if result["low"] is None else f"{result['low']:+.4g} to {result['high']:+.4g}"
-        lines.append(
-            [key, result["a"], result["b"], f"{result['difference']:+.4g}", interval, result["verdict"]]
-        )
+        gain = f"{result['difference']:+.4g}"
+        lines.append([key, result["a"], result["b"], gain, interval, result["verdict"]])
     print_table(lines)
     for pair in pairs:
         print_changes(*pair)

@@ -9,7 +9,7 @@ import pytest
 from filelock import FileLock
 
 from tests.helpers import faults
-from tests.helpers.launch import SAMPLES, edited, results, script, script_path, weight_gap
+from tests.helpers.launch import SAMPLES, edited, results, script, script_path, slow, weight_gap
 from tests.helpers.watch import count_tokenising
 
 
@@ -24,7 +24,7 @@ def tokenisings(tmp_path, name, command, ranks=2, **options):
     return diary.read_text().split()
 
 
-@pytest.mark.parametrize("task", ["glue", "qa", "clm"])
+@pytest.mark.parametrize("task", ["glue", slow("qa"), "clm"])
 def test_a_second_run_tokenises_nothing(flags, tmp_path, task):
     command = f"{flags(task)} --do_train --max_steps 1 --overwrite_output_dir"
     assert tokenisings(tmp_path, task, command) == ["0", "0"]
@@ -166,7 +166,7 @@ DERIVED = {
 
 
 def copy_that_derives(path, call):
-    line = "        extra_metrics = ExtraMetrics"
+    line = "        model = task.load_model"
     return edited("glue", path, line, f"        features['train'] = features['train']{call}\n{line}")
 
 
@@ -192,12 +192,12 @@ def test_a_derived_table_follows_the_weights(flags, tmp_path):
 
 @pytest.mark.cpu
 def test_a_derived_table_follows_the_helper_that_made_it(flags, tmp_path):
-    line = "        labels.configure(config)\n"
+    line = "        features = task.make_features"
     mapping = f"""\
         import sys; sys.path.insert(0, {str(tmp_path)!r}); import helper
-        tables["validation"] = tables["validation"].map(helper.clean)
+        task.tables["validation"] = task.tables["validation"].map(helper.clean)
 """
-    mine = edited("glue", tmp_path / "mine.py", line, line + mapping)
+    mine = edited("glue", tmp_path / "mine.py", line, mapping + line)
     reading = f"int(open('{tmp_path}/length').read())"  # which no hash of the code can see
     (tmp_path / "helper.py").write_text(f"def clean(row):\n    return {{'text': row['text'][:{reading}]}}\n")
     losses = []

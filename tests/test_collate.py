@@ -2,8 +2,9 @@
 
 import torch
 
-from utils_common.collate import PadCollator, widen
+from utils_common.collate import PER_TOKEN, PadCollator, widen
 
+DECLARED = (*PER_TOKEN, "weights")
 ROWS = [
     {"input_ids": [5, 6, 7], "weights": [0.7, 1, 0.5], "weight": 1, "tags": [1.0, 0.0], "name": "a"},
     {"input_ids": [8], "weights": [0.25], "weight": 0.75, "tags": [0.0, 0.5], "name": "b"},
@@ -11,7 +12,7 @@ ROWS = [
 
 
 def test_each_column_keeps_its_type_and_only_per_token_ones_are_padded():
-    batch = PadCollator(9, length=4)(ROWS)
+    batch = PadCollator(9, length=4, per_token=DECLARED)(ROWS)
     assert batch["input_ids"].tolist() == [[5, 6, 7, 9], [8, 9, 9, 9]]
     assert batch["attention_mask"].tolist() == [[1, 1, 1, 0], [1, 0, 0, 0]]
     assert batch["input_ids"].dtype == batch["attention_mask"].dtype == torch.int64
@@ -29,7 +30,7 @@ def test_left_padding_and_labels_of_their_own_length():
 
 
 def test_widening_is_padding_further():
-    wide, plain = widen(PadCollator(9)(ROWS), 8, 9), PadCollator(9, length=8)(ROWS)
+    wide, plain = widen(PadCollator(9)(ROWS), DECLARED, 8, 9), PadCollator(9, 8, per_token=DECLARED)(ROWS)
     assert all(torch.equal(wide[name], plain[name]) for name in plain if name != "name")
 
 

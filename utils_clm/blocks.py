@@ -12,14 +12,15 @@ from utils_common.cache import Cache, token_type
 from utils_common.console import log
 from utils_common.data import user_columns
 from utils_common.data.rows import Rows
+from utils_common.task.rows import COUNT, TEXT
 
 from .corpus import PIECE_CHARACTERS, Corpus, Piece
 from .flags import ClmDataArguments
 from .packing import TOKEN_BYTES, UNIT, added_columns, pack
 
 FEWEST_DOCUMENTS = 10
-TOKENS, COUNT, FLAG = datasets.List(datasets.Value("int32")), datasets.Value("int64"), datasets.Value("bool")
-TEXT, NUMBERS = datasets.Value("string"), datasets.List(datasets.Value("float32"))
+TOKENS, NUMBERS = datasets.List(datasets.Value("int32")), datasets.List(datasets.Value("float32"))
+FLAG = datasets.Value("bool")
 PIECES = datasets.Features(text=TEXT, rows=COUNT, first=FLAG, last=FLAG, **{user_columns.PACKED: TEXT})
 
 
@@ -33,11 +34,6 @@ def make_blocks(
     args: TrainingArguments,
     cache: Cache,
 ) -> Rows:
-    if not isinstance(corpus, Corpus):
-        raise UserError(
-            f"{corpus.source.name} holds prompts or conversations, which this copy of run_clm.py does not "
-            "take. Copy it anew or, for plain text, give --text_column_name."
-        )
     lengths.note(tokenizer, block_size=size)
     stride = size if split == "train" else data_args.eval_stride or size
     settings = {"tokenizer": tokenizer, "rows_are_documents": corpus.rows_are_documents}
@@ -64,9 +60,7 @@ def unit_of(corpus: Corpus) -> str:
     return "document" if corpus.rows_are_documents and has_many else "run"
 
 
-def _stored(
-    cache: Cache, corpus: Corpus, tokenize: Callable, settings: dict, shape: dict
-) -> datasets.Dataset:
+def _stored(cache: Cache, corpus: Corpus, tokenize: Callable, settings: dict, shape: dict) -> Rows:
     tokens = cache.map(tokenize, cache.rows(_pieces, PIECES, corpus=corpus), **settings)
     features = token_features(settings["tokenizer"]) | {"bytes": COUNT, "rows": COUNT}
     features |= dict.fromkeys(added_columns(tokens.column_names), NUMBERS)
@@ -83,9 +77,7 @@ def _pieces(notes: list[str], corpus: Corpus) -> Iterator[dict]:
     return (piece.as_row() for piece in corpus.pieces())
 
 
-def _blocks(
-    notes: list[str], tokens: datasets.Dataset, size: int, stride: int, by: str | None
-) -> Iterator[dict]:
+def _blocks(notes: list[str], tokens: Rows, size: int, stride: int, by: str | None) -> Iterator[dict]:
     pieces = (row for batch in tokens.with_format("numpy").iter(batch_size=16) for row in _as_rows(batch))
     return pack(pieces, size, stride, by)
 

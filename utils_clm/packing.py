@@ -1,9 +1,8 @@
 """From pieces of text to one run of tokens, and from that to blocks or sliding windows."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
-from transformers import BatchEncoding
 from transformers import PreTrainedTokenizerBase as Tokenizer
 
 from utils_common import UserError
@@ -15,25 +14,14 @@ RUN_BYTES = 2048  # counted in bytes, so that any two tokenizers agree on the ru
 OUR_COLUMNS = {"ids", "bytes", "rows", "input_ids", "attention_mask", "token_type_ids", "offset_mapping"}
 
 
-def tokenize_pieces(
-    batch: dict[str, list],
-    tokenizer: Tokenizer,
-    rows_are_documents: bool,
-    encoded: BatchEncoding | None = None,
-) -> dict[str, list]:
+def tokenize_pieces(batch: dict, tokenizer: Tokenizer, rows_are_documents: bool, encoded: Mapping) -> dict:
     """Each piece's token ids, with its document's special tokens, and the bytes that each stands for.
 
     `encoded` is the tokenizer's result for the texts, with offsets and no special tokens. A column
     that you add to it, with a number for each piece or for each token, reaches the blocks.
     """
-    if encoded is None:
-        encoded = tokenizer(
-            batch["text"], add_special_tokens=False, return_offsets_mapping=tokenizer.is_fast, verbose=False
-        )
     if "labels" in encoded:
-        raise UserError(
-            "Labels are made when the tokens are packed. To leave a token out, give it a weight of 0."
-        )
+        raise UserError("Labels are made by the packing. To leave a token out, give it a weight of 0.")
     opening, closing = special_tokens(tokenizer, rows_are_documents)
     start, end = (tuple(tokenizer.convert_ids_to_tokens(ids)) for ids in (opening[:1], closing[-1:]))
     columns: dict[str, list] = {"ids": [], "bytes": [], "rows": batch["rows"]}
@@ -53,9 +41,8 @@ def tokenize_pieces(
         for name in added_columns(encoded):
             values = np.broadcast_to(np.asarray(encoded[name][number], dtype=np.float32), len(ids))
             # Special tokens go with their neighbours.
-            columns.setdefault(name, []).append(
-                np.pad(values, (len(before), len(after)), "edge" if ids else "constant")
-            )
+            padded = np.pad(values, (len(before), len(after)), "edge" if ids else "constant")
+            columns.setdefault(name, []).append(padded)
     return columns
 
 
@@ -83,9 +70,7 @@ def _byte_counts(text: str, ends: np.ndarray) -> np.ndarray:
     return np.diff(byte_of_character[np.maximum.accumulate(ends)], prepend=0).astype(np.int32)
 
 
-def pack(
-    pieces: Iterable[dict], size: int, stride: int, by: str | None = None, skip: int = 0
-) -> Iterator[dict]:
+def pack(pieces: Iterable, size: int, stride: int, by: str | None = None, skip: int = 0) -> Iterator[dict]:
     """Windows of `size` tokens that move by `stride`, down to the last short one.
 
     `labels` leaves out the tokens that an earlier window has scored. Each window also says how
@@ -103,14 +88,8 @@ def pack(
         labels = ids.copy()
         labels[:scored] = IGNORE
         # Nothing comes before a window's first token, so it is never scored.
-        return {
-            "input_ids": ids,
-            "labels": labels,
-            "bytes": int(sizes[max(scored, 1) :].sum()),
-            "rows": rows,
-            **front,
-            **({TOKEN_BYTES: sizes} if by else {}),
-        }
+        counts = {"bytes": int(sizes[max(scored, 1) :].sum()), "rows": rows}
+        return {"input_ids": ids, "labels": labels, **counts, **front} | ({TOKEN_BYTES: sizes} if by else {})
 
     for piece in pieces:
         new = {name: np.asarray(piece[name], dtype=np.int32) for name in ("ids", "bytes")}

@@ -16,6 +16,7 @@ from utils_common.data.cells import Row, column_key
 from utils_common.data.sources import Source
 from utils_common.data.text_files import BadRows
 from utils_common.flags import ModelArguments
+from utils_common.task.splits import note_overlap
 
 from .chat import layouts
 from .chat.layouts import Conversations
@@ -82,7 +83,7 @@ def _check_validation(
         raise UserError("--eval_stride is for plain text. A conversation is never split.")
     if trained and not isinstance(trained.source.dataset, datasets.IterableDataset):
         counts = json.loads(cache.rows(_overlap, SURVEY, scored=scored, trained=trained)[0]["facts"])
-        splits.note_overlap(split, counts["shared"], counts["rows"], args)
+        note_overlap(split, counts["shared"], counts["rows"], args)
 
 
 def _overlap(notes: list[str], scored: Split, trained: Split) -> Iterator[dict[str, object]]:

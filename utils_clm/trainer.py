@@ -14,11 +14,12 @@ from utils_common.storage.weights import core
 from utils_common.training.probes import has_plain_head, sees_the_future
 
 from .chat.answers import Answerer
+from .chat.rows import NUMBERS, with_numbers
 from .chat.targets import Chat
 from .flags import ClmDataArguments
 from .head import SummedLoss, Targets, scores_in_slices, token_scores
-from .margins import sums_by_unit
 from .packing import TOKEN_BYTES, UNIT
+from .units import sums_by_unit
 
 
 def _next(values: Tensor, filler: int) -> Tensor:
@@ -39,7 +40,7 @@ class ClmTrainer(Trainer):
     Under --predict_with_generate, the sums also hold the `generations`, and the labels are their references.
     """
 
-    extra_columns: tuple[str, ...] = ("bytes", "rows", UNIT, TOKEN_BYTES)
+    extra_columns: tuple[str, ...] = ("bytes", "rows", UNIT, TOKEN_BYTES, NUMBERS)
     loss_is_plain_mean = takes_flat_passes = predicts_next_token = True
 
     def __init__(
@@ -51,10 +52,10 @@ class ClmTrainer(Trainer):
         **keywords: Any,
     ) -> None:
         super().__init__(*arguments, **keywords)
-        with self.preparation.as_in_the_run():
+        with self.probing():
             is_causal = not sees_the_future(self.model)
             # Compilers and fused kernels have their own ways with the head.
-            is_taken = self.label_smoother or self.is_compiled or self.args.use_liger_kernel
+            is_taken = self.label_smoother or self.passes.is_compiled or self.args.use_liger_kernel
             self.slices_head = is_causal and not is_taken and has_plain_head(core(self.model))
         if not is_causal:
             raise UserError(
@@ -63,6 +64,7 @@ class ClmTrainer(Trainer):
                 "model."
             )
         self.keep_tokens, self.chat = keep_tokens, chat
+        self.per_token_columns = tuple(self.all_extra_columns)  # packing cuts each list with the tokens
         self._scored: _Scored | None = None
         self.latest_sums: dict | None = None
         self.generates = data_args is not None and data_args.predict_with_generate
@@ -72,6 +74,10 @@ class ClmTrainer(Trainer):
             if self.generates or self.args.do_predict:
                 self.answerer = Answerer(self, chat, data_args.max_new_tokens)
 
+    def complete_row(self, row: dict) -> dict:
+        own = self.all_extra_columns.difference(ClmTrainer.extra_columns)
+        return with_numbers(row, own) if NUMBERS in row else row
+
     def model_inputs(self, inputs: Inputs) -> Inputs:
         # Padding comes last, where no token sees it. With no mask, attention takes its fastest path.
         taken = super().model_inputs(inputs)
@@ -80,10 +86,10 @@ class ClmTrainer(Trainer):
         return taken
 
     def compute_loss(
-        self, model: nn.Module, inputs: Inputs, return_outputs: bool = False, **keywords: object
+        self, model: nn.Module, inputs: Inputs, return_outputs: bool = False, **more: Any
     ) -> Any:
         if return_outputs or self.compute_loss_func is not None:
-            return self._loss_from_logits(model, inputs, return_outputs, **keywords)
+            return self._loss_from_logits(model, inputs, return_outputs, **more)
         return self.next_token_loss(model, inputs)
 
     def next_token_loss(self, model: nn.Module, inputs: Inputs, weights: Tensor | None = None) -> Tensor:
@@ -111,16 +117,13 @@ class ClmTrainer(Trainer):
             return loss
         # The model's loss may hold more, such as a router's, and already counts each token once.
         smoothing = self.args.label_smoothing_factor
-        losses = cross_entropy(
-            outputs.logits.float().mT, targets, reduction="none", label_smoothing=smoothing
-        )
+        logits = outputs.logits.float().mT
+        losses = cross_entropy(logits, targets, reduction="none", label_smoothing=smoothing)
         return loss + (losses * (shares - 1)).sum() / count
 
-    def _loss_from_logits(
-        self, model: nn.Module, inputs: Inputs, return_outputs: bool, **keywords: object
-    ) -> Any:
+    def _loss_from_logits(self, model: nn.Module, inputs: Inputs, return_outputs: bool, **more: Any) -> Any:
         taken = self.model_inputs(inputs) | {"labels": inputs["labels"]}
-        return super().compute_loss(model, taken, return_outputs, **keywords)
+        return super().compute_loss(model, taken, return_outputs, **more)
 
     def _targets(self, inputs: Inputs) -> Targets:
         return Targets.of(self.passes.on_host(inputs["labels"]), inputs["labels"].device)
@@ -131,9 +134,11 @@ class ClmTrainer(Trainer):
             rows = zip(model(**taken).logits, _next(inputs["labels"], IGNORE), strict=True)
             return torch.stack([token_scores(logits, row_targets) for logits, row_targets in rows])
         head, targets = core(model).get_output_embeddings(), self._targets(inputs)
-        with replaced(
-            head, lambda hidden: scores_in_slices(hidden, head.weight, linear_part(head).bias, targets)
-        ):
+
+        def scores(hidden: Tensor) -> Tensor:  # FSDP gathers the weight only inside the pass
+            return scores_in_slices(hidden, head.weight, linear_part(head).bias, targets)
+
+        with replaced(head, scores):
             return model(**taken).logits
 
     def _known_scores(self, loss: Tensor, model: nn.Module, inputs: Inputs) -> Tensor | None:
@@ -142,14 +147,11 @@ class ClmTrainer(Trainer):
         if last is None or last.loss is not loss or last.model is not model:
             return None
         on_host = self.passes.on_host
-        is_same = all(
-            on_host(last.inputs[name]).equal(on_host(inputs[name])) for name in ("input_ids", "labels")
-        )
+        names = "input_ids", "labels"
+        is_same = all(on_host(last.inputs[name]).equal(on_host(inputs[name])) for name in names)
         return last.scores if is_same else None
 
-    def prediction_step(
-        self, model: nn.Module, inputs: Inputs, prediction_loss_only: bool, **_: object
-    ) -> tuple:
+    def prediction_step(self, model: Any, inputs: Inputs, prediction_loss_only: bool, **_: Any) -> tuple:
         """The loss is `compute_loss`'s. The sums, and so the perplexity, are always the plain ones."""
         loss = self.compute_loss(model, self.passes.copy_of(inputs), num_items_in_batch=self.divisor(inputs))
         if prediction_loss_only:

@@ -8,15 +8,3 @@ from .data.user_columns import Batch
 from .distributed.ranks import rank_zero_first
 from .errors import UserError
 from .training.trainer import Trainer
-
-__all__ = [
-    "Batch",
-    "Cache",
-    "Inputs",
-    "PadCollator",
-    "Trainer",
-    "TrainingArguments",
-    "UserError",
-    "rank_zero_first",
-    "validation_data",
-]

@@ -10,12 +10,8 @@ import transformers
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-POSITION_SETTINGS = (
-    "max_position_embeddings",
-    "max_seq_len",
-    "max_encoder_position_embeddings",
-    "max_decoder_position_embeddings",
-)
+POSITION_SETTINGS = ["max_position_embeddings", "max_seq_len"]
+POSITION_SETTINGS += ["max_encoder_position_embeddings", "max_decoder_position_embeddings"]
 
 
 def head_names(model: PreTrainedModel) -> list[str]:
@@ -24,9 +20,7 @@ def head_names(model: PreTrainedModel) -> list[str]:
     def is_backbone(part: nn.Module) -> bool:
         return any(isinstance(inner, PreTrainedModel | nn.Embedding) for inner in part.modules())
 
-    return [
-        name for name, part in model.named_children() if list(part.parameters()) and not is_backbone(part)
-    ]
+    return [name for name, one in model.named_children() if list(one.parameters()) and not is_backbone(one)]
 
 
 def output_layer(model: PreTrainedModel) -> nn.Linear:
@@ -41,17 +35,14 @@ def linear_part(head: Any) -> Any:
 
 
 @contextmanager
-def replaced(part: nn.Module, function: Callable, method: str = "forward") -> Iterator[None]:
-    """Swap one module's method for a while. A head still runs inside its model, as DDP and FSDP expect."""
-    own = vars(part).get(method)
+def replaced(part: object, function: Callable | None, method: str = "forward") -> Iterator[None]:
+    """Swap an object's method for a while. A head still runs inside its model, as DDP and FSDP expect."""
+    before = dict(vars(part))
     setattr(part, method, function)
     try:
         yield
     finally:
-        if own is None:
-            delattr(part, method)
-        else:
-            setattr(part, method, own)
+        setattr(part, method, before[method]) if method in before else delattr(part, method)
 
 
 def name_of(part: nn.Module, model: nn.Module) -> str:

@@ -1,11 +1,9 @@
 """transformers.TrainingArguments with safe defaults, and a refusal for each mode that is not safe."""
 
 import os
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import transformers
 
@@ -13,6 +11,7 @@ from . import devices, private
 from .console import log
 from .distributed import placement, ranks
 from .errors import UserError
+from .roles import Role, check_ranges, flag, setting
 
 LOWER_IS_BETTER = {"loss", "perplexity", "bits", "mse", "rmse", "mae", "wer", "cer", "error"}
 
@@ -28,25 +27,13 @@ REFUSED = {
 }
 
 
-# What may differ between the nodes of a job: where things are, and how a node does its own share.
-PER_NODE = re.compile(
-    r"(^|_)(token|dir|file|path|name|rank|workers|cache|metric)$|^(hub|dataloader_(?!drop)|log_)"
-    r"|^(resume_from_checkpoint|report_to|disable_tqdm|project|trackio_.*|model_revision|fsdp_config)$"
-)
-
-
 def lower_is_better(metric: str) -> bool:
     return not LOWER_IS_BETTER.isdisjoint(metric.lower().split("_"))
 
 
-def require_same_settings(settings: Mapping[str, object]) -> None:
-    shared = {f"--{name}": str(value) for name, value in settings.items() if not PER_NODE.search(name)}
+def require_same_settings(settings: Mapping[str, object], roles: Mapping[str, Role]) -> None:
+    shared = {f"--{name}": str(value) for name, value in settings.items() if not roles[name].per_node}
     ranks.require_agreement(shared, "settings", "Give every node the same command.")
-
-
-def flag(default: object, help: str, **options: object) -> Any:
-    """Declare a command-line flag as a dataclass field."""
-    return field(default=default, metadata={"help": help, **options})
 
 
 @dataclass
@@ -62,17 +49,15 @@ class Provenance:
 
 @dataclass(repr=False)
 class TrainingArguments(transformers.TrainingArguments):
-    report_to: None | str | list[str] = flag("tensorboard", "Where to log results.", nargs="+")
-    restore_callback_states_from_checkpoint: bool = flag(True, "Resume callbacks, such as early stopping.")
-    per_device_eval_batch_size: int = flag(
-        None, "Rows in a batch. The default is 8, or more if they are short."
-    )
-    overwrite_output_dir: bool = flag(False, "Replace a finished or different run in --output_dir.")
+    report_to: None | str | list[str] = setting("tensorboard", "Where to log.", nargs="+", per_node=True)
+    restore_callback_states_from_checkpoint: bool = setting(True, "Resume callbacks, such as early stopping.")
+    per_device_eval_batch_size: int = setting(None, "Rows in a batch: 8, or more if they are short.", least=1)
+    overwrite_output_dir: bool = setting(False, "Replace the run that --output_dir holds.", usual=True)
     early_stopping_patience: int | None = flag(None, "Stop after this many evaluations with no new best.")
-    sigterm_timeout: float = flag(25.0, "Seconds to save a checkpoint after SIGTERM. torchrun allows 30.")
-    merge_adapter: bool = flag(False, "Also save a LoRA model, merged into its base, in merged/.")
-    use_kernels: bool = flag(False, "Download fused kernels from the Hub, and run the model on them.")
-    dry_run: bool = flag(False, "Check the data, then try one step, one evaluation batch and one save.")
+    sigterm_timeout: float = setting(25.0, "Seconds to save a checkpoint after SIGTERM. torchrun allows 30.")
+    merge_adapter: bool = setting(False, "Also save a LoRA model, merged into its base, in merged/.")
+    use_kernels: bool = setting(False, "Download fused kernels from the Hub, and run the model on them.")
+    dry_run: bool = setting(False, "Check the data, and try one step, one batch and one save.", usual=True)
 
     def __post_init__(self) -> None:
         self._set_safe_defaults()
@@ -118,9 +103,8 @@ class TrainingArguments(transformers.TrainingArguments):
         if os.getenv("ACCELERATE_DYNAMO_BACKEND", "no").lower() != "no" and not self.torch_compile_backend:
             self.torch_compile_backend: str | None = os.environ["ACCELERATE_DYNAMO_BACKEND"].lower()
             self.torch_compile_mode: str | None = os.getenv("ACCELERATE_DYNAMO_MODE")
-        if self.tf32 is None and (
-            self.torch_compile or self.torch_compile_mode or self.torch_compile_backend
-        ):
+        compiles = self.torch_compile or self.torch_compile_mode or self.torch_compile_backend
+        if self.tf32 is None and compiles:
             self.tf32: bool | None = False  # compiling would switch it on, and change the scores
         self.enable_jit_checkpoint = False  # the Trainer always saves on SIGTERM, on all ranks at once
 
@@ -141,32 +125,21 @@ class TrainingArguments(transformers.TrainingArguments):
                 "--eval_do_concat_batches False and --include_for_metrics loss are not supported: they give "
                 "one value a batch, and batches are sorted by length. Return rows from prediction_step."
             )
-        for name in (
-            "per_device_train_batch_size",
-            "per_device_eval_batch_size",
-            "gradient_accumulation_steps",
-        ):
-            if getattr(self, name) < 1:
-                raise UserError(f"--{name} must be at least 1.")
+        check_ranges(self)
 
     def _refuse_unsafe_combinations(self) -> None:
         if self.fsdp and ranks.world_size() == 1:
             raise UserError("--fsdp shards a model over several processes. Launch with torchrun, or drop it.")
         if self.fsdp and self.use_cpu and devices.gpu().is_available():
-            raise UserError(
-                "--fsdp would shard onto the GPUs in spite of --use_cpu. Set CUDA_VISIBLE_DEVICES= instead."
-            )
+            raise UserError("--fsdp would use the GPUs in spite of --use_cpu. Set CUDA_VISIBLE_DEVICES=.")
         from_launcher = os.getenv("FSDP_VERSION", "1") if os.getenv("ACCELERATE_USE_FSDP") == "true" else 2
         asked = self.fsdp_config.get("version", 2) if isinstance(self.fsdp_config, dict) else 2
         if int(asked if self.fsdp else from_launcher) != 2:
             raise UserError("FSDP version 1 is not supported. Set the version to 2 in the FSDP config.")
         if getattr(self.accelerator_config, "split_batches", False):
-            raise UserError(
-                "split_batches is not supported: give --per_device_train_batch_size for one rank."
-            )
-        if self.early_stopping_patience is not None and (
-            self.eval_strategy == "no" or not self.metric_for_best_model
-        ):
+            raise UserError("split_batches is not supported: --per_device_train_batch_size is for one rank.")
+        follows_a_metric = self.eval_strategy != "no" and self.metric_for_best_model
+        if self.early_stopping_patience is not None and not follows_a_metric:
             raise UserError("--early_stopping_patience needs --metric_for_best_model and --eval_strategy.")
         if self.mixed_precision == "fp16" and devices.is_cpu(self.device):
             raise UserError("--fp16 needs a GPU, and would be ignored on the CPU. Use --bf16 there.")

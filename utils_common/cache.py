@@ -13,6 +13,7 @@ import datasets
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from datasets import Dataset, Features
 from datasets.fingerprint import get_temporary_cache_files_directory
 from datasets.table import MemoryMappedTable, concat_tables
 from filelock import BaseFileLock
@@ -20,6 +21,7 @@ from filelock import BaseFileLock
 from .console import log
 from .data import user_columns
 from .data.cache_keys import AS_CACHED, key_of
+from .data.user_columns import PACKED
 from .distributed import ranks
 from .errors import UserError
 from .flags import DataArguments, ModelArguments
@@ -34,38 +36,30 @@ class Cache:
     """Use it inside `rank_zero_first()`. Then each table is made once for each disk."""
 
     def __init__(self, model_args: ModelArguments, data_args: DataArguments) -> None:
-        self.folder = (
-            Path(model_args.cache_dir or datasets.config.HF_DATASETS_CACHE).expanduser() / "everyrank"
-        )
+        home = model_args.cache_dir or datasets.config.HF_DATASETS_CACHE
+        self.folder = Path(home).expanduser() / "everyrank"
         self.overwrite = data_args.overwrite_cache
         self.workers = data_args.preprocessing_num_workers or 1
         self._clear_abandoned()
 
-    def rows(
-        self, read: Callable[..., Iterable[dict]], features: datasets.Features, **settings: object
-    ) -> datasets.Dataset:
+    def rows(self, read: Callable[..., Iterable[dict]], features: Features, **settings: object) -> Dataset:
         """The table that `read(notes, **settings)` yields. Lines added to `notes` are logged on each use."""
 
         def build(folder: Path, notes: list[str]) -> None:
-            schema = features.arrow_schema
-            with (
-                pa.OSFile(str(folder / "rows.arrow"), "wb") as file,
-                pa.ipc.new_stream(file, schema) as writer,
-            ):
+            path, schema = str(folder / "rows.arrow"), features.arrow_schema
+            with pa.OSFile(path, "wb") as file, pa.ipc.new_stream(file, schema) as writer:
                 for chunk in _chunks(read(notes, **settings)):
                     writer.write_table(pa.Table.from_pylist(chunk, schema))
 
         return self._entry(build, read, settings)
 
-    def map(self, function: Callable, table: datasets.Dataset, **settings: object) -> datasets.Dataset:
+    def map(self, function: Callable, table: Dataset, **settings: object) -> Dataset:
         """The table of what `function(batch, **settings)` returns for the batches of `table`."""
 
         def build(folder: Path, notes: list[str]) -> None:
-            packed = (
-                table.data[user_columns.PACKED].chunks if user_columns.PACKED in table.column_names else ()
-            )
+            packed = table.data[PACKED].chunks if PACKED in table.column_names else ()
             names = user_columns.names_in(cell for part in packed for cell in part.unique().to_pylist())
-            spans = datasets.Dataset.from_list(_spans(table))
+            spans = Dataset.from_list(_spans(table))
             workers = min(self.workers, len(spans))
 
             def convert(span: dict) -> object:
@@ -86,7 +80,7 @@ class Cache:
 
         return self._entry(build, function, [table, settings])
 
-    def last_of(self, make: Callable[..., datasets.Dataset], **settings: object) -> datasets.Dataset:
+    def last_of(self, make: Callable[..., Dataset], **settings: object) -> Dataset:
         """The table that `make(cache, **settings)` returns. Those that it makes on the way are not kept."""
 
         def build(folder: Path, notes: list[str]) -> None:
@@ -99,9 +93,7 @@ class Cache:
 
         return self._entry(build, make, settings)
 
-    def _entry(
-        self, build: Callable[[Path, list[str]], None], function: Callable, inputs: object
-    ) -> datasets.Dataset:
+    def _entry(self, build: Callable[[Path, list[str]], None], function: Callable, inputs: object) -> Dataset:
         key = key_of(function, inputs)
         entry = self.folder / key
         if not self._is_usable(entry):
@@ -147,15 +139,16 @@ class Cache:
 
 @contextmanager
 def _quick_garbage_collection() -> Iterator[None]:
-    """Rows set off many collections, and each would go through all the libraries' objects again."""
-    gc.freeze()
+    """Put off full collections. Rows set off many, and each goes through all the libraries' objects."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(*thresholds[:2], 1 << 30)
     try:
         yield
     finally:
-        gc.unfreeze()
+        gc.set_threshold(*thresholds)
 
 
-def _opened(entry: Path) -> datasets.Dataset:
+def _opened(entry: Path) -> Dataset:
     """Through links in a folder of this process's own.
 
     `datasets` stores what a script maps, filters or shuffles beside a table's files, and would reuse it
@@ -166,7 +159,7 @@ def _opened(entry: Path) -> datasets.Dataset:
     for path in sorted(entry.glob("*.arrow")):
         (view / path.name).symlink_to(path.resolve())
         parts.append(MemoryMappedTable.from_file(str(view / path.name)))
-    return datasets.Dataset(concat_tables(parts), fingerprint=AS_CACHED + entry.name)
+    return Dataset(concat_tables(parts), fingerprint=AS_CACHED + entry.name)
 
 
 def _chunks(rows: Iterable[dict]) -> Iterator[list[dict]]:
@@ -181,14 +174,13 @@ def _chunks(rows: Iterable[dict]) -> Iterator[list[dict]]:
         yield chunk
 
 
-def _spans(table: datasets.Dataset) -> list[dict[str, int]]:
+def _spans(table: Dataset) -> list[dict[str, int]]:
     """Cut the rows into batches that are bounded by their text too."""
     sizes = [np.zeros(0, dtype=int)]
     for part in table.with_format("arrow").iter(ROWS_A_BATCH):
         texts = (column for column in part.columns if column.type in (pa.string(), pa.large_string()))
-        sizes.append(
-            sum((pc.binary_length(text).fill_null(0).to_numpy() for text in texts), np.zeros(len(part), int))
-        )
+        lengths = (pc.binary_length(text).fill_null(0).to_numpy() for text in texts)
+        sizes.append(sum(lengths, np.zeros(len(part), int)))
     ends, spans, start = np.concatenate(sizes).cumsum(), [], 0
     while start < len(ends):
         fitting = int(ends.searchsorted((ends[start - 1] if start else 0) + BYTES_A_BATCH, side="right"))

@@ -1,7 +1,6 @@
 """The command line of a script: flags or a settings file in, one short message out on a mistake."""
 
 import argparse
-import dataclasses
 import json
 import os
 import re
@@ -10,6 +9,7 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import fields
 from pathlib import Path
 from typing import Any, NoReturn, cast
 
@@ -21,18 +21,9 @@ from .arguments import TrainingArguments, require_same_settings
 from .distributed import ranks
 from .distributed.signals import exit_code
 from .errors import UserError
+from .roles import Role, roles_in
 from .settings import read_settings
-from .storage import lock
-
-NEVER_SAVED = {"token", "hub_token", "local_rank"}
-
-# A script's flags that leave the trained model alone. Files are known by their content, not their path.
-NOT_DECISIVE = {
-    *("token", "cache_dir", "trust_remote_code", "overwrite_cache", "preprocessing_num_workers", "metric"),
-    *("train_file", "validation_file", "test_file", "data_dir", "dataset_name", "dataset_revision"),
-    *("test_split_name", "max_predict_samples", "n_best_size", "pad_to_max_length"),
-    *("allow_random_head", "chat_template", "tune_thresholds"),
-}
+from .storage import files, lock
 
 
 class _Parser(HfArgumentParser):
@@ -47,25 +38,24 @@ class _Parser(HfArgumentParser):
 
 
 def parse_flags(doc: str | None, *groups: type) -> tuple[Any, ...]:
-    """One instance of each dataclass. The last must be TrainingArguments."""
-    values = _read_command_line(_Parser(cast(Any, groups), description=doc, allow_abbrev=False))
-    settings = json.loads(json.dumps({k: v for k, v in values.items() if k not in NEVER_SAVED}, default=str))
+    """Read the command line into one instance of each dataclass. The last must be TrainingArguments."""
+    roles = roles_in(*groups)
+    values = _read_command_line(_Parser(cast(Any, groups), description=doc, allow_abbrev=False), roles)
+    settings = json.loads(files.to_json({name: values[name] for name in values if not roles[name].secret}))
     values["hub_token"] = values.get("hub_token") or values.get("token")
     try:
-        parsed = [
-            group(**{f.name: values[f.name] for f in dataclasses.fields(group) if f.init}) for group in groups
-        ]
+        parsed = [kind(**{f.name: values[f.name] for f in fields(kind) if f.init}) for kind in groups]
     except ValueError as error:  # how transformers reports flags that do not go together
         raise UserError(str(error)) from error
 
     args: TrainingArguments = parsed[-1]
     if not (args.do_train or args.do_eval or args.do_predict):
         raise UserError("There is nothing to do. Add --do_train, --do_eval or --do_predict, or see --help.")
-    own = {field.name for group in groups[:-1] for field in dataclasses.fields(group)}
     args.provenance.settings = settings
-    args.provenance.task = {name: settings[name] for name in sorted(own - NOT_DECISIVE)}
+    own, settled = roles_in(*groups[:-1]).keys() & settings.keys(), settings | vars(args)
+    args.provenance.task = {name: settings[name] for name in sorted(own) if roles[name].decides_in(settled)}
     console.quieten_libraries(args)
-    require_same_settings(settings)
+    require_same_settings(settings, roles)
     with ranks.disk_by_disk():
         if ranks.local_rank() == 0 and not args.dry_run:
             lock.refuse_if_taken(args.output_path)
@@ -73,7 +63,7 @@ def parse_flags(doc: str | None, *groups: type) -> tuple[Any, ...]:
     return tuple(parsed)
 
 
-def _read_command_line(parser: _Parser) -> dict[str, object]:
+def _read_command_line(parser: _Parser, roles: dict[str, Role]) -> dict[str, object]:
     for action in parser._actions:
         if action.type is string_to_bool:  # so that each of them works with no value
             action.nargs, action.const = "?", True
@@ -91,10 +81,9 @@ def _read_command_line(parser: _Parser) -> dict[str, object]:
         faults = dict.fromkeys(usage.describe_unknown(word, "flag --", actions) for word in flags)
         raise UserError("\n".join(fault[0].upper() + fault[1:] for fault in faults))
     if not namespace.do_train:  # a model is scored as it was trained, unless the user says otherwise
+        unset = {name for name, role in roles.items() if role.saved and settings.get(name) is None}
         saved = lengths.saved_with(vars(namespace))
-        parser.set_defaults(
-            **{name: saved[name] for name in saved if name in actions and settings.get(name) is None}
-        )
+        parser.set_defaults(**{name: saved[name] for name in unset.intersection(saved)})
         namespace = parser.parse_args(words)
     return vars(namespace)
 
@@ -105,9 +94,7 @@ def _refuse_repeats(words: list[str], actions: dict[str, argparse.Action]) -> No
     for name, times in given.items():
         if times > 1 and name in actions and name.endswith(("_file", "dataset_name")):
             several = ", followed by all the files" if actions[name].nargs == "+" else ""
-            raise UserError(
-                f"--{name} is given {times} times, and only the last would count. Give it once{several}."
-            )
+            raise UserError(f"--{name} is given {times} times. Give it once{several}.")
 
 
 def run(main: Callable[[], None]) -> None:

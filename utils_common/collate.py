@@ -1,7 +1,7 @@
 """From rows to padded tensors on the device."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,6 +12,8 @@ from . import devices
 
 IGNORE = -100  # the label that losses skip
 
+PER_TOKEN = ("input_ids", "attention_mask", "token_type_ids", "position_ids", "labels")
+
 Inputs = dict[str, torch.Tensor]  # one batch
 
 
@@ -19,18 +21,22 @@ def _filler(column: str, pad_token_id: int) -> int:
     return {"input_ids": pad_token_id, "labels": IGNORE}.get(column, 0)
 
 
-def _is_per_class(column: str, dtype: torch.dtype) -> bool:
-    """Such labels may be as many as the tokens by chance."""
-    return column == "labels" and dtype.is_floating_point
+def _is_per_token(column: str, dtype: torch.dtype, declared: Collection[str]) -> bool:
+    """Labels that are fractions are one for each class, even if the tokens happen to be as many."""
+    return column in declared and not (column == "labels" and dtype.is_floating_point)
 
 
 @dataclass
 class PadCollator:
-    """Pads the columns that have a value for each token, to the batch's longest row or to `length`."""
+    """Pads the columns in `per_token` on `side`, to the batch's longest row or to `length`.
+
+    Any other list is padded to the longest of its column. The Trainer adds the columns that it knows of.
+    """
 
     pad_token_id: int
     length: int | None = None
     side: str = "right"
+    per_token: Collection[str] = PER_TOKEN
 
     def __call__(self, rows: Sequence[Mapping]) -> dict:
         lengths = [len(row["input_ids"]) for row in rows]
@@ -51,7 +57,7 @@ class PadCollator:
             return torch.stack([tensor.to(dtype) for tensor in tensors])
 
         sizes = [len(tensor) for tensor in tensors]
-        per_token = sizes == lengths and not _is_per_class(column, dtype)
+        per_token = sizes == lengths and _is_per_token(column, dtype, self.per_token)
         width = (self.length if per_token else None) or max(sizes)
         shape = (len(tensors), width, *tensors[0].shape[1:])
         stacked = torch.full(shape, _filler(column, self.pad_token_id), dtype=dtype)
@@ -61,30 +67,25 @@ class PadCollator:
         return stacked
 
 
-def _per_token(batch: Inputs, change: Callable[[str, torch.Tensor], torch.Tensor]) -> Inputs:
-    def is_per_token(column: str, value: object) -> bool:
-        return (
-            isinstance(value, torch.Tensor)
-            and value.shape == batch["input_ids"].shape
-            and not _is_per_class(column, value.dtype)
-        )
-
-    return {
-        name: change(name, value) if is_per_token(name, value) else value for name, value in batch.items()
-    }
+def _changed(batch: Inputs, per_token: Collection[str], change: Callable) -> Inputs:
+    shape = batch["input_ids"].shape
+    fitting = {name: value for name, value in batch.items() if getattr(value, "shape", None) == shape}
+    names = [name for name, value in fitting.items() if _is_per_token(name, value.dtype, per_token)]
+    return batch | {name: change(name, batch[name]) for name in names}
 
 
-def widen(batch: Inputs, width: int, pad_token_id: int) -> Inputs:
+def widen(batch: Inputs, per_token: Collection[str], width: int, pad_token_id: int) -> Inputs:
     """Pad a collated batch further, on the right."""
-    more = width - batch["input_ids"].shape[1]
-    return _per_token(batch, lambda column, value: pad(value, (0, more), value=_filler(column, pad_token_id)))
+    more = 0, width - batch["input_ids"].shape[1]
+    return _changed(batch, per_token, lambda name, value: pad(value, more, value=_filler(name, pad_token_id)))
 
 
-def trim(batch: Inputs) -> Inputs:
+def trim(batch: Inputs, per_token: Collection[str]) -> Inputs:
     """Take away the padding that all rows have, as --pad_to_max_length leaves it."""
     if "attention_mask" not in batch or not len(used := batch["attention_mask"].any(dim=0).nonzero()):
         return batch
-    return _per_token(batch, lambda _, value: value[:, int(used[0]) : int(used[-1]) + 1].contiguous())
+    kept = slice(int(used[0]), int(used[-1]) + 1)
+    return _changed(batch, per_token, lambda _, value: value[:, kept].contiguous())
 
 
 def count_tokens(inputs: Inputs, padding: bool = False) -> int:

@@ -6,12 +6,13 @@ import sys
 import time
 import warnings
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import datasets
 import huggingface_hub
 import transformers
 from tqdm.auto import tqdm
-from transformers import TrainerControl, TrainerState
+from transformers import TrainerState
 from transformers import TrainingArguments as Arguments
 
 from . import devices
@@ -108,30 +109,20 @@ class Progress:
 class ConsoleCallback(transformers.TrainerCallback):
     progress: Progress | None = None
 
-    def on_train_begin(
-        self, args: Arguments, state: TrainerState, control: TrainerControl, **_: object
-    ) -> None:
+    def on_train_begin(self, args: Arguments, state: TrainerState, control: Any, **_: Any) -> None:
         self.progress = Progress(args, "Training", "steps", state.max_steps, state.global_step)
 
-    def on_step_end(self, args: Arguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
+    def on_step_end(self, args: Arguments, state: TrainerState, control: Any, **_: Any) -> None:
         assert self.progress is not None
         self.progress.advance(1)
 
-    def on_log(
-        self,
-        args: Arguments,
-        state: TrainerState,
-        control: TrainerControl,
-        **given: dict[str, float],
-    ) -> None:
+    def on_log(self, args: Arguments, state: TrainerState, control: Any, **given: Any) -> None:
         logs = given["logs"]
         if self.progress is not None and "train_loss" not in logs:
             shown = [key for key in logs if not key.endswith(("_runtime", "_per_second", "_samples"))]
             log.info(f"step {state.global_step}: " + ", ".join(f"{key} {show(logs[key])}" for key in shown))
 
-    def on_train_end(
-        self, args: Arguments, state: TrainerState, control: TrainerControl, **_: object
-    ) -> None:
+    def on_train_end(self, args: Arguments, state: TrainerState, control: Any, **_: Any) -> None:
         assert self.progress is not None
         self.progress.close()
         self.progress = None

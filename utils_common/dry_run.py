@@ -33,10 +33,8 @@ def dry_run(trainer: Trainer, features: dict[str, rows.Rows]) -> None:
         if len(text) > SHOWN_CHARACTERS:
             text = f"{text[: SHOWN_CHARACTERS // 2]} ... {text[-SHOWN_CHARACTERS // 2 :]}"
         targets = {name: row[name] for name in trainer.label_names if isinstance(row.get(name), int | float)}
-        log_table(
-            f"Row {number} of the {first_split} data",
-            {"tokens": len(row["input_ids"]), "text": repr(text), **targets},
-        )
+        facts = {"tokens": len(row["input_ids"]), "text": repr(text), **targets}
+        log_table(f"Row {number} of the {first_split} data", facts)
 
     report: dict[str, object] = {}
     if args.do_train:

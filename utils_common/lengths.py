@@ -10,7 +10,6 @@ from transformers import PreTrainedTokenizerBase as Tokenizer
 from transformers.utils import cached_file
 
 KEY = "everyrank_lengths"  # in tokenizer_config.json
-FLAGS = ("max_seq_length", "doc_stride", "block_size")
 
 
 def of(tokenizer: object) -> dict[str, int]:
@@ -44,13 +43,9 @@ def forget(tokenizer: Tokenizer) -> None:
 def saved_with(flags: Mapping[str, Any]) -> dict[str, int]:
     """The flags' values that the model was trained with. A name that cannot be loaded is reported later."""
     name = flags.get("model_name_or_path")
-    options = {
-        "cache_dir": flags.get("cache_dir"),
-        "token": flags.get("token"),
-        "revision": flags.get("model_revision"),
-    }
+    options = {key: flags.get(key) for key in ("cache_dir", "token")}
+    options["revision"] = flags.get("model_revision")
     with suppress(OSError, ValueError):
         if name and (path := cached_file(name, "tokenizer_config.json", **options)):
-            saved = json.loads(Path(path).read_bytes()).get(KEY, {})
-            return {flag: saved[flag] for flag in FLAGS if flag in saved}
+            return json.loads(Path(path).read_bytes()).get(KEY, {})
     return {}

@@ -37,12 +37,7 @@ def not_covered(model: Any, names: Collection[str]) -> list[str]:
     return [name for name in names if not any(f".{part}." in f".{name}" for part in whole)]
 
 
-def add_adapter(
-    model: PreTrainedModel,
-    model_args: ModelArguments,
-    new_weights: Collection[str],
-    new_tokens: Collection[int],
-) -> Any:
+def add_adapter(model: Any, model_args: ModelArguments, new_weights: list[str], new_tokens: set[int]) -> Any:
     if Path(name := str(model_args.model_name_or_path)).is_dir():
         model.name_or_path = str(Path(name).resolve())  # the adapter must find it from any folder
     # The head, and any other layer that starts at random, is trained in full and saved with the adapter.

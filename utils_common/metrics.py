@@ -21,9 +21,7 @@ class ExtraMetrics:
             except (OSError, ImportError) as error:
                 raise UserError(f"--metric: cannot load {name}: {error}") from None
 
-    def add_to(
-        self, scores: dict[str, float], predictions: Sequence, references: Sequence
-    ) -> dict[str, float]:
+    def add_to(self, scores: dict, predictions: Sequence, references: Sequence) -> dict[str, float]:
         """A score whose name is taken gets its module's name in front."""
         scores = dict(scores)
         for module in self.modules:

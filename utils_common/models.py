@@ -96,13 +96,13 @@ def load_model(
     config: PreTrainedConfig,
     model_args: ModelArguments,
     args: TrainingArguments,
-    tokenizer: Tokenizer | None = None,
+    tokenizer: Tokenizer,
     unlearnt_tokens: Callable[[PreTrainedModel], list[int]] | None = None,
     **options: object,
 ) -> PreTrainedModel:
     """Load the weights, in float32 unless `options` has a dtype. With no model name, make new ones.
 
-    The embedding grows to hold every token of `tokenizer`, by default the one that the flags name.
+    The embedding grows to hold every token of `tokenizer`.
     LoRA trains the rows of added tokens, and of those that `unlearnt_tokens` finds.
     """
     transformers.set_seed(args.seed)  # a new head must be the same on every rank
@@ -205,13 +205,12 @@ def _renew_output_layer(model: PreTrainedModel) -> list[str]:
     return [key for key, _ in layer.named_parameters(anatomy.name_of(layer, model))]
 
 
-def _fit_vocabulary(model: PreTrainedModel, tokenizer: Tokenizer | None, model_args: ModelArguments) -> range:
+def _fit_vocabulary(model: PreTrainedModel, tokenizer: Tokenizer, model_args: ModelArguments) -> range:
     """Give each token a row. Returns the ids of the tokens that the model did not come with."""
     rows = known = getattr(model.config.get_text_config(), "vocab_size", None)
-    if rows is None or not (tokenizer or model_args.tokenizer_name or model_args.model_name_or_path):
+    if rows is None:
         return range(0)
-    size = len(tokenizer or load_tokenizer(model_args))
-    if size > rows:
+    if (size := len(tokenizer)) > rows:
         model.resize_token_embeddings(size)
         log.info(f"The embedding grows from {rows:,} to {size:,} tokens.")
     if model_args.use_peft and model_args.tokenizer_name:  # added tokens may have taken spare rows
@@ -228,9 +227,7 @@ def _require_rows_in_adapter(tokens: int, base: str, model_args: ModelArguments)
         )
 
 
-def _report_random(
-    names: list[str], model_args: ModelArguments, args: TrainingArguments, can_train: bool
-) -> None:
+def _report_random(names: list, model_args: ModelArguments, args: TrainingArguments, can_train: bool) -> None:
     source = model_args.model_name_or_path or "a checkpoint"
     line = f"{len(names)} tensors do not come from {source}, and start at random: {first_few(names, 4)}"
     if not can_train:

@@ -25,15 +25,12 @@ def read_settings(path: Path, actions: dict[str, argparse.Action]) -> dict[str, 
         raise UserError(f"Cannot read {path}: {error}") from None
     except yaml.YAMLError as error:  # its message quotes the line, which may hold a token
         mark = getattr(error, "problem_mark", None)
-        raise UserError(
-            f"{path}{f', line {mark.line + 1}' if mark else ''}: this is not valid YAML."
-        ) from None
+        place = f", line {mark.line + 1}" if mark else ""
+        raise UserError(f"{path}{place}: this is not valid YAML.") from None
     if not isinstance(settings, dict):
         raise UserError(f"{path} must map flag names to values.")
     if unknown := [str(name) for name in settings if name not in actions]:
-        raise UserError(
-            "\n".join(f"{path}: {describe_unknown(name, 'setting ', actions)}" for name in unknown)
-        )
+        raise UserError("\n".join(f"{path}: {describe_unknown(one, 'setting ', actions)}" for one in unknown))
     for name, value in settings.items():
         try:
             settings[name] = _as_flag_value(actions[name], value)

@@ -10,17 +10,10 @@ import transformers
 
 from .arguments import REFUSED
 from .flags import DataArguments, MetricArguments, ModelArguments
+from .roles import roles_in
 
 USAGE = "%(prog)s [SETTINGS.json | SETTINGS.yaml] [--flag value ...]"
 
-# In the order in which a command is usually written. A script shows the twenty that it has.
-USUAL = (
-    *("model_name_or_path", "train_file", "validation_file", "test_file", "dataset_name"),
-    *("max_train_samples", "max_eval_samples", "do_train", "do_eval", "do_predict"),
-    *("output_dir", "overwrite_output_dir"),
-    *("max_seq_length", "block_size", "per_device_train_batch_size", "gradient_accumulation_steps"),
-    *("learning_rate", "num_train_epochs", "eval_strategy", "bf16", "dry_run"),
-)
 GROUP_TITLES = {DataArguments: "Data", ModelArguments: "Model", MetricArguments: "Evaluation"}
 # transformers' own flags go to the first section whose pattern their name holds.
 TOPICS = {
@@ -69,27 +62,22 @@ class _Formatter(argparse.RawDescriptionHelpFormatter, argparse.ArgumentDefaults
         return action.option_strings[0] + choices  # each also works with hyphens
 
 
-def format_help(
-    parser: argparse.ArgumentParser, actions: Sequence[argparse.Action], groups: Iterable[type]
-) -> str:
+def format_help(parser: argparse.ArgumentParser, actions: Sequence[argparse.Action], groups: Iterable) -> str:
     homes = {field.name: group for group in groups for field in dataclasses.fields(group)}
     shown = [action for action in actions if action.dest in homes and action.dest not in REFUSED]
-    shown.sort(key=lambda action: USUAL.index(action.dest) if action.dest in USUAL else len(USUAL))
+    usual = {name for name, role in roles_in(*groups).items() if role.usual}
+    titles = {name: SECTIONS[0] if name in usual else _section(name, group) for name, group in homes.items()}
     formatter = _Formatter(parser.prog)
     formatter.add_usage(USAGE, [], [])
     formatter.add_text(parser.description)
     for title in SECTIONS:
         formatter.start_section(title)
-        formatter.add_arguments(
-            [action for action in shown if _section(action.dest, homes[action.dest]) == title]
-        )
+        formatter.add_arguments([action for action in shown if titles[action.dest] == title])
         formatter.end_section()
     return formatter.format_help()
 
 
 def _section(name: str, group: type) -> str:
-    if name in USUAL:
-        return SECTIONS[0]
     if issubclass(group, transformers.TrainingArguments):
         return next(title for title, pattern in TOPICS.items() if re.search(pattern, name))
     return next((title for base, title in GROUP_TITLES.items() if issubclass(group, base)), SECTIONS[1])

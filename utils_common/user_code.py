@@ -11,6 +11,7 @@ from pathlib import Path
 OUR_PACKAGES = ("utils_common", "utils_qa", "utils_glue", "utils_clm")
 # People install these from a clone too. They are large, and are known by their version.
 LIBRARIES = ("torch", "transformers", "tokenizers", "datasets", "accelerate", "peft", "evaluate")
+DOCUMENTED = (ast.Module, ast.ClassDef, ast.FunctionDef)
 
 
 def modules_behind(names: Iterable[str]) -> dict[str, str]:
@@ -33,10 +34,7 @@ def modules_behind(names: Iterable[str]) -> dict[str, str]:
 
 def _without_docstrings(tree: ast.Module) -> ast.Module:
     for node in ast.walk(tree):
-        if (
-            isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef)
-            and ast.get_docstring(node) is not None
-        ):
+        if isinstance(node, DOCUMENTED) and ast.get_docstring(node) is not None:
             del node.body[0]
     return tree
 

@@ -1,6 +1,7 @@
 """Which columns hold the text and the label. Where that is not plain, the user is asked."""
 
 from dataclasses import dataclass
+from itertools import chain
 
 from utils_common import UserError
 from utils_common.data.cells import column_key
@@ -21,30 +22,9 @@ PAIRS = [
     ("question", "sentence"),
     ("#1_string", "#2_string"),
 ]
-TEXTS = [
-    "text",
-    "sentence",
-    "review",
-    "comment",
-    "message",
-    "tweet",
-    "utterance",
-    "content",
-    "body",
-    "question",
-]
+TEXTS = "text sentence review comment message tweet utterance content body question".split()
 LABELS = ["label", "labels", "gold_label"]
-OTHER_LABELS = [
-    "category",
-    "class",
-    "target",
-    "intent",
-    "sentiment",
-    "score",
-    "rating",
-    "is_duplicate",
-    "quality",
-]
+OTHER_LABELS = "category class target intent sentiment score rating is_duplicate quality".split()
 IDS = ["id", "idx", "index", "uid", "guid"]
 
 
@@ -62,14 +42,7 @@ def _label_names(data_args: GlueDataArguments) -> list[str]:
 
 def known_names(data_args: GlueDataArguments) -> set[str]:
     given = [*(split_commas(data_args.text_column_names) or ()), *_label_names(data_args)]
-    return {
-        *(name for pair in PAIRS for name in pair),
-        *TEXTS,
-        *LABELS,
-        *OTHER_LABELS,
-        *IDS,
-        *map(column_key, given),
-    }
+    return {*chain(*PAIRS), *TEXTS, *LABELS, *OTHER_LABELS, *IDS, *map(column_key, given)}
 
 
 def pick_columns(
@@ -78,9 +51,7 @@ def pick_columns(
     """`earlier` is the pick for another split of this run, which this one follows where it can."""
     found = f"{file} has the columns {', '.join(name[:40] for name in names)}"
     no_header = " If it has no header, give --column_names."
-    free = [
-        name for name in names if name not in IDS and not name.endswith("_id") and not name.startswith("__")
-    ]
+    free = [name for name in names if not (name in IDS or name.endswith("_id") or name.startswith("__"))]
     task = data_args.task
 
     label = _named_label(names, data_args, earlier)
@@ -98,9 +69,8 @@ def pick_columns(
     else:
         usual = [earlier.texts] if earlier else [task.texts, task.tsv_texts or task.texts] if task else []
         texts = next((option for option in usual if set(option) <= set(names)), ())
-        texts = texts or _plain_texts(
-            [name for name in free if name != label], label is not None or not needs_label
-        )
+        others = [name for name in free if name != label]
+        texts = texts or _plain_texts(others, label is not None or not needs_label)
         if not texts or (usual and len(texts) != len(usual[0])):
             raise UserError(f"{found}. Say which hold the text, with --text_column_names.{no_header}")
 

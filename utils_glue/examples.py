@@ -16,24 +16,22 @@ from utils_common.console import log
 from utils_common.data import sources, splits, user_columns
 from utils_common.data.cells import Row, as_name, as_number, is_blank
 from utils_common.data.csv_files import Layout
+from utils_common.data.rows import NOTE
 from utils_common.data.sources import Source
 from utils_common.data.text_files import BadRows
 from utils_common.flags import ModelArguments, split_commas
+from utils_common.task.rows import COMMON_COLUMNS, COUNT, LINE, TEXT
+from utils_common.task.splits import holds_out
 
 from . import tags
 from .columns import Columns, known_names, pick_columns
 from .flags import GlueDataArguments
 from .tasks import COLA_COLUMNS
 
-PLACE, LINE = "place in the file", "line in the file"  # the first is for messages
-NUMBER = "number in the file"  # from 0, whatever was skipped
-KEY = "key of its texts"
-OUR_NOTES = [PLACE, NUMBER, KEY]
-TEXT, COUNT = datasets.Value("string"), datasets.Value("int64")
-FEATURES = datasets.Features(
-    dict.fromkeys(("id", "text", "text_pair", "label", PLACE, KEY, user_columns.PACKED), TEXT)
-    | {NUMBER: COUNT, LINE: COUNT}
-)
+PLACE = f"{NOTE}place in the file"  # for messages
+NUMBER = f"{NOTE}number in the file"  # from 0, whatever was skipped
+KEY = f"{NOTE}key of its texts"
+FEATURES = dict.fromkeys(("text", "text_pair", "label", PLACE, KEY), TEXT) | {NUMBER: COUNT} | COMMON_COLUMNS
 MULTI_LABEL: Final = "multi_label_classification"
 ROWS_THAT_DECIDE = 100  # whether a row's label is a list
 
@@ -66,7 +64,7 @@ def read_examples(
     examples = Examples({}, list(task.labels) if task and task.labels else None, args)
     first: Columns | None = None
     found = _find_sources(data_args, model_args, args)
-    needs_all = skip or (args.do_eval and not splits.in_phase(found, "eval"))  # to fill gaps, or to hold out
+    needs_all = skip or holds_out(found, args)  # skipped rows leave gaps to fill
     for split, source in found.items():
         top = list(islice(source.rows(known, BadRows(skip=True)), ROWS_THAT_DECIDE))
         if not top:
@@ -86,19 +84,16 @@ def read_examples(
         examples.class_names = examples.class_names or declared
         limit = None if needs_all else sources.row_limit(split, data_args)
         marks = data_args.label_separator, data_args.text_column_delimiter
-        reading = _Reading(
-            columns, known, examples.has_tags, *marks, is_test, skip, data_args.do_regression, limit
-        )
+        kind = is_test, skip, data_args.do_regression
+        reading = _Reading(columns, known, examples.has_tags, *marks, *kind, limit)
         features = datasets.Features(FEATURES | ({"label": datasets.List(TEXT)} if examples.has_tags else {}))
         table = examples.tables[split] = cache.rows(_read, features, source=source, reading=reading)
         table.info.description = source.name
         if not len(table):
             raise UserError(f"{source.name} has no good rows.")
-        picked = (
-            f"text: {' + '.join(columns.texts)}; label: {columns.label or ', '.join(columns.tags) or 'none'}"
-        )
+        label = columns.label or ", ".join(columns.tags) or "none"
         size = f"the first {limit:,}" if limit and len(table) > limit else f"{len(table):,}"
-        log.info(f"{split}: {size} rows in {source.name} ({picked})")
+        log.info(f"{split}: {size} rows in {source.name} (text: {' + '.join(columns.texts)}; label: {label})")
     return examples
 
 
@@ -120,9 +115,8 @@ def _read(notes: list[str], source: Source, reading: _Reading) -> Iterator[dict[
             texts = [row.text(name, may_be_blank).strip() for name in columns.texts]
             if not is_pair:
                 texts = [(" " if reading.delimiter is None else reading.delimiter).join(filter(None, texts))]
-            has_id = columns.id is not None and not is_blank(row.cells.get(columns.id))
             yield {
-                "id": as_name(row.text(str(columns.id))) if has_id else str(row.number),
+                "id": row.id_in(columns.id),
                 "text": texts[0],
                 "text_pair": texts[1] if is_pair else None,
                 "label": _label(row, reading),
@@ -134,9 +128,7 @@ def _read(notes: list[str], source: Source, reading: _Reading) -> Iterator[dict[
             }
     notes += bad_rows.summary()
     if reading.is_test and bad_rows.empty:
-        notes.append(
-            f"{source.name}: {bad_rows.empty:,} empty rows get no prediction. The others keep their index."
-        )
+        notes.append(f"{source.name}: {bad_rows.empty:,} empty rows get no prediction, but keep their index.")
 
 
 def _without_totals(rows: Iterator[Row], columns: Columns, bad_rows: BadRows) -> Iterator[Row]:
@@ -208,9 +200,8 @@ def _find_sources(
     elif missing and (data_args.dataset_name or data_args.task_name):
         name, config = data_args.dataset_name or "nyu-mll/glue", data_args.dataset_config_name
         config = data_args.task_name if name in ("glue", "nyu-mll/glue") else config
-        dataset = sources.open_dataset(
-            replace(data_args, dataset_name=name, dataset_config_name=config), model_args
-        )
+        named = replace(data_args, dataset_name=name, dataset_config_name=config)
+        dataset = sources.open_dataset(named, model_args)
     # MNLI has two sets of each kind. The matched one takes the usual place.
     dataset = {split.removesuffix("_matched"): source for split, source in dataset.items()}
     found = sources.find_sources(data_args, args, dataset, sources.may_be_held_out(data_args, args))

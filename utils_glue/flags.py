@@ -2,45 +2,31 @@
 
 from dataclasses import dataclass
 
-from datasets import Dataset
-
 from utils_common import UserError
-from utils_common.arguments import flag
 from utils_common.flags import ModelArguments, PaddedDataArguments
+from utils_common.roles import flag, location, setting
 
-from .tasks import TASKS, Task
+from .tasks import TASKS, GlueTask
 
 
 @dataclass
 class GlueModelArguments(ModelArguments):
-    ignore_mismatched_sizes: bool = flag(
-        False, "Replace a fine-tuned model's head with one for these labels."
-    )
+    ignore_mismatched_sizes: bool = flag(False, "Replace a fine-tuned head with one for these labels.")
 
 
 @dataclass
 class GlueDataArguments(PaddedDataArguments):
     task_name: str | None = flag(None, f"A GLUE task: {', '.join(TASKS)}.")
-    data_dir: str | None = flag(None, "The task's original TSV folder, in place of the hub.")
-    max_seq_length: int = flag(128, "Longer rows are truncated, and counted in the log.")
-    text_column_names: list[str] | None = flag(
-        None, "The column with the text, the two of a pair, or more to join."
-    )
-    text_column_delimiter: str | None = flag(
-        None, "What joins text columns into one text. For three or more, a space."
-    )
-    label_column_name: str | None = flag(
-        None, "The column with the label, or several 0/1 columns, as in a,b,c."
-    )
-    label_separator: str | None = flag(
-        None, "What separates the tags of a row that may have several, or none."
-    )
+    data_dir: str | None = location(None, "The task's original TSV folder, in place of the hub.")
+    text_column_names: list[str] | None = flag(None, "The text's column, the two of a pair, or more to join.")
+    text_column_delimiter: str | None = flag(None, "What joins text columns. For three or more, a space.")
+    label_column_name: str | None = flag(None, "The label's column, or several 0/1 columns, as in a,b,c.")
+    label_separator: str | None = flag(None, "What separates the tags of a row that may have several.")
     labels: list[str] | None = flag(None, "The labels in the order of the model's outputs, as in a,b,c.")
     do_regression: bool = flag(False, "The labels are scores, not classes.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.rows_used: dict[str, Dataset] = {}  # the tables that `choose_labels` returned
         if self.task_name is None and self.dataset_name in ("glue", "nyu-mll/glue"):
             self.task_name = self.dataset_config_name
         if self.task_name is not None:
@@ -48,12 +34,10 @@ class GlueDataArguments(PaddedDataArguments):
             if self.task_name not in TASKS:
                 raise UserError(f"--task_name must be one of {', '.join(TASKS)}.")
         elif self.data_dir is not None:
-            raise UserError(
-                "--data_dir needs --task_name. For your own data use --train_file or --dataset_name."
-            )
+            raise UserError("--data_dir needs --task_name. For your data use --train_file or --dataset_name.")
 
     @property
-    def task(self) -> Task | None:
+    def task(self) -> GlueTask | None:
         return TASKS[self.task_name] if self.task_name else None
 
 
@@ -61,6 +45,4 @@ class GlueDataArguments(PaddedDataArguments):
 class GlueTrainingArguments:
     class_weights: list[str] | None = flag(None, "`balanced`, or a weight for each label, as in 1,9.")
     weight_column_name: str | None = flag(None, "The column with each training row's weight.")
-    tune_thresholds: bool = flag(
-        False, "With several labels a row, pick each one's threshold on the validation data."
-    )
+    tune_thresholds: bool = setting(False, "For tags, pick each one's threshold on the validation data.")

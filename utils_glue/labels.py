@@ -18,11 +18,12 @@ from utils_common.console import first_few, log, printable
 from utils_common.data.cells import as_number
 from utils_common.data.text_files import BadRow, BadRows
 from utils_common.flags import split_commas
+from utils_common.task.splits import labelled_or_not
 
 from . import tags
-from .choice import choose_rows
 from .examples import MULTI_LABEL, Examples, place_of
 from .flags import GlueDataArguments, GlueModelArguments
+from .holdout import choose_rows
 
 MISSING = {"na", "n/a", "nan", "null", "none", "-", "?"}
 THRESHOLDS = "label_thresholds"  # in the config
@@ -103,13 +104,10 @@ def choose_labels(
     checked = {split: _check(table, split, labels, data_args) for split, table in examples.tables.items()}
     if "train" in checked and hasattr(config, THRESHOLDS):
         delattr(config, THRESHOLDS)  # they were tuned for the weights that training is about to change
-    data_args.rows_used = choose_rows(checked, labels.value, data_args, examples.args)
-    return labels, data_args.rows_used
+    return labels, choose_rows(checked, labels.value, data_args, examples.args)
 
 
-def _refuse_other_heads(
-    examples: Examples, head: list[str], config: PreTrainedConfig, data_args: GlueDataArguments
-) -> None:
+def _refuse_other_heads(examples: Examples, head: list, config: Any, data_args: GlueDataArguments) -> None:
     if data_args.do_regression or data_args.task or len(head) == 1:
         raise UserError("This data has several labels a row, which does not go with scores or a GLUE task.")
     if head and config.problem_type == "single_label_classification" and "train" not in examples.tables:
@@ -147,9 +145,7 @@ def _classes(examples: Examples, head: list[str], data_args: GlueDataArguments) 
     if given and len({_key(name) for name in given}) < len(given):
         raise UserError("--labels names a label twice.")
     if given and named and sorted(map(_key, given)) == sorted(map(_key, named)) and not _same(given, named):
-        raise UserError(
-            f"--labels contradicts the model, whose order is {printable(','.join(named))}. Leave it out."
-        )
+        raise UserError(f"--labels contradicts the model, whose order is {printable(','.join(named))}.")
     names = given or named or declared or _from_data(examples, seen, len(head))
     if not names:
         raise UserError("No row has a label. Name the classes with --labels.")
@@ -221,13 +217,11 @@ def _place_of(table: Dataset, label: str) -> str:
 
 def _check(table: Dataset, split: str, labels: Labels, data_args: GlueDataArguments) -> Dataset:
     found = _distinct(table)
-    is_test = split.startswith("test")
-    lacks_some = is_test and None in table["label"][:]
-    has_none = is_test and (not found or all(as_number(label) == UNLABELLED for label in found))
-    if lacks_some or has_none:
-        if lacks_some and any(found):
-            log.warning(f"Some {split} rows have no label, so there will be predictions but no scores.")
-        return table.remove_columns("label")
+    if split.startswith("test"):
+        if all(as_number(label) == UNLABELLED for label in found):
+            return table.remove_columns("label")
+        if "label" not in (table := labelled_or_not(table, "label")).column_names:
+            return table
     if labels.are_tags and (bare := table["label"][:].count([])):
         log.info(f"{split}: {bare:,} of {len(table):,} rows have no tag, and count as having none")
     if labels.names is None:

@@ -10,11 +10,10 @@ from datasets import Dataset
 from scipy.special import expit, softmax
 from transformers.trainer_utils import PredictionOutput
 
-from utils_common import Trainer
-from utils_common.data import splits
 from utils_common.data.cells import as_number
+from utils_common.task.rows import LINE
 
-from .examples import LINE, NUMBER
+from .examples import NUMBER
 from .flags import GlueDataArguments
 from .labels import Labels
 from .scores import decide
@@ -35,14 +34,7 @@ def in_words(values: np.ndarray, labels: Labels) -> list:
     return [names[number] for number in values]
 
 
-def write_rows(
-    trainer: Trainer, split: str, table: Dataset, output: PredictionOutput, labels: Labels
-) -> None:
-    prefix, suffix = splits.affixes(split)
-    trainer.output.write_lines(f"{prefix}_predictions{suffix}.jsonl", _rows(table, output, labels))
-
-
-def _rows(table: Dataset, output: PredictionOutput, labels: Labels) -> Iterator[dict]:
+def prediction_lines(table: Dataset, output: PredictionOutput, labels: Labels) -> Iterator[dict]:
     columns = {"id": table["id"][:], "line": table[LINE][:]}
     if output.label_ids is not None:
         # Through its shortest text, so that a score of 3.8 in float32 is not written as 3.799999952.
@@ -59,42 +51,28 @@ def _rows(table: Dataset, output: PredictionOutput, labels: Labels) -> Iterator[
         yield row
 
 
-def write_predictions(
-    trainer: Trainer,
-    split: str,
-    output: PredictionOutput,
-    labels: Labels,
-    data_args: GlueDataArguments,
-    table: Dataset | None = None,
-) -> None:
-    """Write predict_predictions.jsonl, predict_results.txt and, for a GLUE task, the leaderboard's file.
-
-    `table` has a row for each prediction. By default it is the one that `choose_labels` returned.
-    """
-    if output.predictions is None:
-        return
-    table = data_args.rows_used[split] if table is None else table
-    predicted, task, mismatched = decide(output.predictions, labels), data_args.task, split.endswith("_mm")
-    write_rows(trainer, split, table, output, labels)
+def prediction_tables(
+    split: str, table: Dataset, logits: np.ndarray, labels: Labels, data_args: GlueDataArguments
+) -> dict[str, str]:
+    """The text of predict_results.txt and, for a GLUE task, of the leaderboard's file."""
+    predicted, task, mismatched = decide(logits, labels), data_args.task, split.endswith("_mm")
     shown = in_words(predicted, labels) if labels.names else [f"{guess:.3f}" for guess in predicted]
     if labels.are_tags:
         shown = [(data_args.label_separator or ",").join(tags) for tags in shown]
     numbers = table[NUMBER][:]
     name = f"_{data_args.task_name}{'-mm' if mismatched else ''}" if task else ""
-    trainer.output.write_text(f"predict_results{name}.txt", _two_columns(numbers, shown))
+    files = {f"predict_results{name}.txt": _two_columns(numbers, shown)}
     if task is None:
-        return
+        return files
     if task.labels is None:
         submitted = [f"{guess:.3f}" for guess in predicted.clip(0, 5)]
     else:
         # The model's order may not be GLUE's.
-        glue = {
-            labels.value(str(number)): name if task.submits_names else str(number)
-            for number, name in enumerate(task.labels)
-        }
+        written = task.labels if task.submits_names else map(str, range(len(task.labels)))
+        glue = {labels.value(str(number)): name for number, name in enumerate(written)}
         submitted = [glue[guess] for guess in predicted]
     kind = ("-mm" if mismatched else "-m") if data_args.task_name == "mnli" else ""
-    trainer.output.write_text(f"submission/{task.folder}{kind}.tsv", _two_columns(numbers, submitted))
+    return files | {f"submission/{task.folder}{kind}.tsv": _two_columns(numbers, submitted)}
 
 
 def _two_columns(numbers: Iterable[int], predictions: Iterable[str]) -> str:

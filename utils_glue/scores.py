@@ -1,13 +1,13 @@
 """GLUE's official scores, and the usual ones for your own data."""
 
-import warnings
-
 import numpy as np
 from scipy.special import expit
 
+from utils_common.reporting.intervals import Measure, Resampled, Share
+
 from .labels import Labels
 from .tags import USUAL_THRESHOLD
-from .tasks import Task
+from .tasks import GlueTask
 
 
 def decide(logits: np.ndarray, labels: Labels) -> np.ndarray:
@@ -17,46 +17,40 @@ def decide(logits: np.ndarray, labels: Labels) -> np.ndarray:
     return logits.argmax(axis=1) if labels.names else logits[:, 0]
 
 
-def score(predicted: np.ndarray, true: np.ndarray, labels: Labels, task: Task | None) -> dict[str, float]:
-    from scipy import stats
-    from sklearn import metrics
+def measures(predicted: np.ndarray, true: np.ndarray, labels: Labels, task: GlueTask | None) -> dict:
+    """Define each metric that suits these labels."""
 
-    def correlation(measure: str) -> float:
-        pair = predicted.astype(float), true.astype(float)
-        return getattr(stats, measure)(*pair).statistic if len(true) > 1 else np.nan
+    def listed(values: np.ndarray) -> list:
+        if labels.are_tags:
+            return [np.flatnonzero(row).tolist() for row in values]
+        return values[:, None].tolist() if labels.names else values.tolist()
 
-    formulas = {
-        "accuracy": lambda: metrics.accuracy_score(true, predicted),
-        # The positive class is the task's second, wherever the model has it.
-        "f1": lambda: metrics.f1_score(true, predicted, pos_label=labels.value("1"), zero_division=0),
-        "macro_f1": lambda: metrics.f1_score(true, predicted, average="macro", zero_division=0),
-        "micro_f1": lambda: metrics.f1_score(true, predicted, average="micro", zero_division=0),
-        "matthews_correlation": lambda: metrics.matthews_corrcoef(true, predicted),
-        "pearson": lambda: correlation("pearsonr"),
-        "spearmanr": lambda: correlation("spearmanr"),
-        "mse": lambda: metrics.mean_squared_error(true.astype(float), predicted.astype(float)),
-    }
+    # The positive class is a GLUE task's second, wherever the model has it.
+    positive = labels.value("1") if task and "f1" in task.metrics else None
+    data = listed(true), listed(predicted), len(labels.names or ()) or None, labels.are_tags, positive
+    names = ["macro_f1", "micro_f1"] if labels.names else ["pearson", "spearmanr", "mse"]
+    names += ["matthews_correlation"] if labels.names and not labels.are_tags else []
+    names += [] if positive is None else ["f1"]
+    found: dict[str, Measure] = {name: Resampled([name], *data) for name in names}
+    if labels.names:
+        found["accuracy"] = Share((predicted == true).reshape(len(true), -1).all(axis=1))
+    if task and len(task.metrics) > 1:
+        found["combined_score"] = Resampled(task.metrics, *data)
+    return found
+
+
+def score(predicted: np.ndarray, true: np.ndarray, labels: Labels, task: GlueTask | None) -> dict[str, float]:
+    """Compute a GLUE task's official scores, or else the usual ones."""
+    found = measures(np.asarray(predicted), np.asarray(true), labels, task)
     usual = ("accuracy", "macro_f1") if labels.names else ("pearson", "spearmanr", "mse")
     names = task.metrics if task else ("micro_f1", "macro_f1", "accuracy") if labels.are_tags else usual
-    with warnings.catch_warnings(action="ignore"):  # about constant predictions, which early steps give
-        scores = {name: float(formulas[name]()) for name in names}
-    if task and len(names) > 1:
-        scores["combined_score"] = sum(scores.values()) / len(scores)
-    return scores
+    return {name: found[name].value for name in (*names, "combined_score") if name in found}
 
 
-def class_scores(
-    predicted: np.ndarray, true: np.ndarray, names: tuple[str, ...]
-) -> dict[str, dict[str, float]]:
+def class_scores(predicted: np.ndarray, true: np.ndarray, names: tuple[str, ...]) -> dict[str, dict]:
     from sklearn.metrics import precision_recall_fscore_support
 
     found = precision_recall_fscore_support(true, predicted, labels=range(len(names)), zero_division=0)
-    return {
-        name: {
-            "precision": float(precision),
-            "recall": float(recall),
-            "f1": float(f1),
-            "support": int(support),
-        }
-        for name, precision, recall, f1, support in zip(names, *found, strict=True)
-    }
+    columns = ("precision", "recall", "f1", "support")
+    rows = zip(*(values.tolist() for values in found), strict=True)
+    return {name: dict(zip(columns, row, strict=True)) for name, row in zip(names, rows, strict=True)}

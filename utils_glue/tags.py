@@ -1,15 +1,13 @@
 """Several labels a row, and how a file gives them."""
 
-import re
 from collections import Counter
 from itertools import product
 
-from utils_common.data.cells import Row, as_name, as_number, is_blank, parsed
+from utils_common.data.cells import WITHOUT_COMMAS, Row, as_name, as_number, is_blank, parsed
 
 USUAL_THRESHOLD = 0.5
 SEPARATORS = ",;|"
 WORD_SEPARATORS = "/+& "  # common inside one name, so each part must also be a label on its own
-WITHOUT_COMMAS = re.compile(r"""\s*\[\s*('[^']*'|\d+)(\s+('[^']*'|\d+))+\s*\]\s*""")
 MARKS = {"true": 1, "yes": 1, "false": 0, "no": 0}
 
 
@@ -43,9 +41,7 @@ def read_marks(row: Row, columns: tuple[str, ...]) -> list[str]:
 def joined(labels: list[str]) -> tuple[str, str] | None:
     """A label, and its separator, whose parts are all parts of other labels too."""
     for separator in SEPARATORS:
-        parts = {
-            label: {part.strip().casefold() for part in label.split(separator)} - {""} for label in labels
-        }
+        parts = {one: {part.strip().casefold() for part in one.split(separator)} - {""} for one in labels}
         times = Counter(part for found in parts.values() for part in found)
         for label, found in parts.items():
             if len(found) > 1 and all(times[part] > 1 for part in found):

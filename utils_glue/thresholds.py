@@ -30,7 +30,7 @@ def best_thresholds(probabilities: np.ndarray, true: np.ndarray) -> list[float]:
 
 
 def check_tuning(flags: GlueTrainingArguments, labels: Labels, args: TrainingArguments) -> None:
-    """Before any training."""
+    """Refuse --tune_thresholds now if it could not be done after the training."""
     if flags.tune_thresholds and not (labels.are_tags and args.do_eval):
         raise UserError("--tune_thresholds needs several labels a row, and --do_eval.")
     if flags.tune_thresholds and not args.do_train and owned.model_files(args.output_path):
@@ -40,27 +40,20 @@ def check_tuning(flags: GlueTrainingArguments, labels: Labels, args: TrainingArg
         )
 
 
-def tune(
-    trainer: Trainer, outputs: dict[str, PredictionOutput], tables: dict[str, Dataset], labels: Labels
-) -> None:
+def tune(trainer: Trainer, outputs: dict[str, PredictionOutput], keys: list[str], labels: Labels) -> None:
     """Pick the thresholds on all validation rows, and save the model with them."""
-    logits, true = (
-        np.concatenate(parts) for parts in zip(*(one[:2] for one in outputs.values()), strict=True)
-    )
+    logits = np.concatenate([output.predictions for output in outputs.values()])
+    true = np.concatenate([output.label_ids for output in outputs.values()])
     best = best_thresholds(probabilities_of(logits, labels), true > 0)
     chosen = dict(zip(labels.names or (), best, strict=True))
     setattr(weights.core(trainer.model).config, THRESHOLDS, chosen)
-    keys = sorted({key for split in outputs for key in tables[split][KEY][:]})
-    trainer.checkpointer.companions[TUNED_ON] = {"rows": keys}
+    trainer.checkpointer.companions[TUNED_ON] = {"rows": sorted(set(keys))}
     trainer.save_model()
-    log.info(
-        f"Thresholds, for predictions: {first_few([f'{name} {value:g}' for name, value in chosen.items()])}"
-    )
+    shown = [f"{name} {value:g}" for name, value in chosen.items()]
+    log.info(f"Thresholds, for predictions: {first_few(shown)}")
 
 
-def for_test_rows(
-    trainer: Trainer, labels: Labels, table: Dataset
-) -> tuple[list[float] | None, list[float] | None]:
+def for_test_rows(trainer: Trainer, labels: Labels, table: Dataset) -> tuple[list | None, list | None]:
     """The thresholds to score these rows with, and those to predict them with."""
     saved = getattr(weights.core(trainer.model).config, THRESHOLDS, None)
     if not saved or not labels.are_tags:

@@ -2,39 +2,29 @@
 
 import numpy as np
 import pyarrow as pa
-import torch
 from datasets import Dataset
 
-from utils_common import Inputs, Trainer, UserError
+from utils_common import UserError
 from utils_common.console import first_few, log
 from utils_common.data import rows, user_columns
 from utils_common.data.cells import as_number, column_key
 from utils_common.flags import split_commas
+from utils_common.task.rows import rows_behind
+from utils_common.task.splits import Tables
 
 from .examples import place_of
-from .features import rows_behind
 from .flags import GlueTrainingArguments
 from .labels import Labels
 
 
-class GlueTrainer(Trainer):
-    """A training batch may have a `row_weight`, and a `tag_weight` for the positive case of each tag."""
-
-    extra_columns: tuple[str, ...] = ("row_weight", "tag_weight")
-
-    def count_targets(self, inputs: Inputs) -> float | torch.Tensor:
-        return inputs["row_weight"].sum() if "row_weight" in inputs else super().count_targets(inputs)
-
-
-def add_weights(
-    features: dict[str, Dataset], tables: dict[str, Dataset], labels: Labels, flags: GlueTrainingArguments
-) -> None:
+def add_weights(features: Tables, tables: Tables, labels: Labels, flags: GlueTrainingArguments) -> None:
+    """Give the training features a `row_weight` and, for tags, a `tag_weight`, if the flags ask for them."""
     if "train" not in features or not (flags.class_weights or flags.weight_column_name):
         return
     train = features["train"]
     weights = np.ones(len(train))
     if flags.weight_column_name:
-        weights = _row_weights(rows_behind(features, tables, "train"), flags.weight_column_name)
+        weights = _row_weights(rows_behind(train, tables, "train"), flags.weight_column_name)
     if flags.class_weights:
         true = np.array(rows.column(train, "labels"))
         by_class = _class_weights(split_commas(flags.class_weights) or [], true, labels)
@@ -68,16 +58,13 @@ def _class_weights(words: list[str], true: np.ndarray, labels: Labels) -> np.nda
         raise UserError("--class_weights is for classes. For scores, use --weight_column_name.")
     if words == ["balanced"] and labels.are_tags:
         positives = true.sum(axis=0)
-        return np.where(
-            (positives > 0) & (positives < len(true)), (len(true) - positives) / np.maximum(positives, 1), 1
-        )
+        negatives = len(true) - positives
+        return np.where((positives > 0) & (negatives > 0), negatives / np.maximum(positives, 1), 1)
     if words == ["balanced"]:
         counts = np.bincount(true, minlength=len(labels.names))
         return len(true) / np.count_nonzero(counts) / np.maximum(counts, 1)
     weights = [as_number(word) for word in words]
     if len(weights) != len(labels.names) or any(weight is None or weight < 0 for weight in weights):
-        raise UserError(
-            "--class_weights takes `balanced`, or a number of 0 or more for each of "
-            f"{first_few(labels.names)}."
-        )
+        names = first_few(labels.names)
+        raise UserError(f"--class_weights takes `balanced`, or a number of 0 or more for each of {names}.")
     return np.array(weights, dtype=float)

@@ -31,9 +31,8 @@ def read_answers(row: Row) -> list[Answer] | None:
         cells = as_row(row.place, item).cells
         if "text" not in cells:
             raise row.bad(f"an answer needs a 'text' field, and this one has {', '.join(cells) or 'none'}")
-        texts, starts = (
-            part if isinstance(part, list) else [part] for part in (cells["text"], cells.get("answer_start"))
-        )
+        parts = cells["text"], cells.get("answer_start")
+        texts, starts = (part if isinstance(part, list) else [part] for part in parts)
         pairs += zip(texts, starts + [None] * len(texts), strict=False)
     return [_answer(row, text, start) for text, start in pairs if not is_blank(text)]
 
@@ -58,9 +57,7 @@ def exact_places(answer: Answer, context: str) -> tuple[int | None, int | None]:
     if answer.start is None or answer.start < 0:
         return None, None
     before = context[: answer.start].encode("utf-16-le")[: 2 * answer.start].decode("utf-16-le", "ignore")
-    plain, utf16 = (
-        start if context.startswith(answer.text, start) else None for start in (answer.start, len(before))
-    )
+    plain, utf16 = (at if context.startswith(answer.text, at) else None for at in (answer.start, len(before)))
     return plain, utf16
 
 
@@ -78,6 +75,4 @@ def locate(answer: Answer, context: str, counts_utf16: Callable[[], bool] = lamb
             return whole.start()
     wanted = min(max(answer.start or 0, 0), len(context))
     matches = context.rfind(answer.text, 0, wanted + len(answer.text)), context.find(answer.text, wanted)
-    return min(
-        (start for start in matches if start >= 0), key=lambda start: abs(start - wanted), default=None
-    )
+    return min((at for at in matches if at >= 0), key=lambda at: abs(at - wanted), default=None)

@@ -10,71 +10,47 @@ import datasets
 
 from utils_common import TrainingArguments, UserError
 from utils_common.cache import Cache
-from utils_common.console import log, printable
-from utils_common.data import sources, splits, user_columns
-from utils_common.data.cells import Row, as_name, is_blank
+from utils_common.console import printable
+from utils_common.data import user_columns
+from utils_common.data.cells import Row, is_blank
 from utils_common.data.json_files import as_row
 from utils_common.data.sources import Source
+from utils_common.data.splits import row_key
 from utils_common.data.text_files import BadRows
 from utils_common.flags import ModelArguments
+from utils_common.task import splits
+from utils_common.task.rows import COMMON_COLUMNS, COUNT, LINE, TEXT
 
 from .answers import ANSWER_COLUMNS, exact_places, locate, read_answers
 from .flags import QaDataArguments
 
 COLUMNS = ("id", "title", "question", "context", "answer_start", *ANSWER_COLUMNS)
 NOT_INHERITED = {"paragraphs", "qas", "id", "question", "answer_start", "is_impossible", *ANSWER_COLUMNS}
-TEXT, NUMBER = datasets.Value("string"), datasets.Value("int64")
-LINE, ARTICLE = "line in the file", "article in the file"
+ARTICLE = "article in the file"
 FEATURES = datasets.Features(
-    id=TEXT,
     question=TEXT,
     context=TEXT,
     answers=datasets.List(TEXT),  # None if the row is unlabelled
-    answer_starts=datasets.List(NUMBER),  # -1 for an answer that is not in the context
-    **{LINE: NUMBER, ARTICLE: TEXT, user_columns.PACKED: TEXT},
+    answer_starts=datasets.List(COUNT),  # -1 for an answer that is not in the context
+    **{ARTICLE: TEXT, **COMMON_COLUMNS},
 )
 OURS = {name: name for name in FEATURES}  # each is made from the file's column of that name
 
 
 def read_questions(
     data_args: QaDataArguments, model_args: ModelArguments, args: TrainingArguments, cache: Cache
-) -> dict[str, datasets.Dataset]:
-    dataset = sources.open_dataset(data_args, model_args) if data_args.dataset_name else {}
-    found = sources.find_sources(data_args, args, dataset, sources.may_be_held_out(data_args, args))
-    tables, holds_out = {}, args.do_eval and not splits.in_phase(found, "eval")
-    for split, source in found.items():
-        options = {"negatives": data_args.version_2_with_negative, "skip": data_args.skip_bad_rows}
-        limit = None if holds_out and split == "train" else sources.row_limit(split, data_args)
-        tables[split] = cache.rows(_read, FEATURES, source=source, split=split, limit=limit, **options)
-        if not len(tables[split]):
-            raise UserError(f"{source.name} has no questions.")
-        log.info(f"{split}: {len(tables[split]):,} questions in {source.name}")
-    if holds_out:
-        tables |= _held_out(tables["train"], data_args.validation_split_percentage, args)
-    tables = {split: sources.first_rows(table, split, data_args) for split, table in tables.items()}
-    if args.do_train and args.do_eval:
-        splits.count_overlap({split: row_keys(table) for split, table in tables.items()}, args)
-    if "test" in tables and None in (answers := tables["test"]["answers"][:]):
-        if any(answers):
-            log.warning("Some test questions have no answers, so there will be predictions but no scores.")
-        tables["test"] = tables["test"].remove_columns(["answers", "answer_starts"])
-    return tables
+) -> splits.Tables:
+    """Read each split. Questions on one context are held out together."""
+    negatives = data_args.version_2_with_negative
+    tables = splits.read_tables(_read, FEATURES, data_args, model_args, args, cache, negatives=negatives)
+    if "test" in tables:
+        tables["test"] = splits.labelled_or_not(tables["test"], "answers", "answer_starts")
+    strata, contexts = splits.each("answers", bool), splits.each("context", row_key)
+    return splits.choose_rows(tables, row_keys, strata, data_args, args, groups=contexts)
 
 
 def row_keys(table: datasets.Dataset) -> list[str]:
-    return [splits.row_key(*pair) for pair in zip(table["question"], table["context"], strict=True)]
-
-
-def _held_out(
-    table: datasets.Dataset, percentage: float, args: TrainingArguments
-) -> dict[str, datasets.Dataset]:
-    contexts, has_answer = list(map(splits.row_key, table["context"])), list(map(bool, table["answers"]))
-    parts = [
-        table.select(rows, keep_in_memory=True)
-        for rows in splits.hold_out(contexts, has_answer, percentage, args.seed_for_data)
-    ]
-    splits.note_held_out(parts[1]["id"][:], percentage, args)
-    return dict(zip(("train", "validation"), parts, strict=True))
+    return [row_key(*pair) for pair in zip(table["question"], table["context"], strict=True)]
 
 
 def _read(
@@ -92,18 +68,14 @@ def _read(
                     f"{row.place}: QA data needs a `question` and a `context`, and this has "
                     f"{', '.join(name[:40] for name in row.cells)}. If it has no header, give --column_names."
                 )
-            name = str(row.number) if is_blank(row.cells.get("id")) else as_name(row.text("id"))
+            name = row.id_in()
             row = replace(row, place=f"{row.place} (id {printable(name)})")
             if name in places:
                 raise row.bad(f"this id is already taken, by {places[name]}")
-            question: dict = {
-                "id": name,
-                "question": row.text("question").strip(),
-                "context": row.text("context"),
-            }
+            question: dict = {"question": row.text("question").strip(), "context": row.text("context")}
             question |= _checked_answers(row, question["context"], split, negatives, counts, counts_utf16)
             places[name] = row.place.removeprefix(f"{source.name}, ").rpartition(" (id")[0]
-            question |= {LINE: row.line_or_place, ARTICLE: _article(row)}
+            question |= {"id": name, LINE: row.line_or_place, ARTICLE: _article(row)}
             yield question | {user_columns.PACKED: user_columns.pack(row, OURS)}
     counts["empty rows get no prediction"] = bad_rows.empty if split == "test" else 0
     notes += [f"{source.name}: {count:,} {what}." for what, count in counts.items() if count]
@@ -118,12 +90,7 @@ def _article(row: Row) -> str | None:
 
 
 def _checked_answers(
-    row: Row,
-    context: str,
-    split: str,
-    negatives: bool,
-    counts: Counter[str],
-    counts_utf16: Callable[[], bool],
+    row: Row, context: str, split: str, negatives: bool, counts: Counter[str], counts_utf16: Callable
 ) -> dict[str, object]:
     answers = read_answers(row)
     if split == "test" and (answers is None or not (answers or negatives)):
@@ -138,17 +105,12 @@ def _checked_answers(
             raise row.bad(f"the answer {answer.text[:80]!r} is not in the context")
         counts["answers are not in their context, and no span can match them exactly"] += start is None
         if start is not None and answer.start not in (None, start):
-            in_utf16 = start in exact_places(answer, context)
-            cause = (
-                "count UTF-16 units, and were converted"
-                if in_utf16
-                else "were wrong, and moved to the nearest match"
-            )
-            counts[f"answer offsets {cause}"] += 1
-    return {
-        "answers": [answer.text for answer in answers],
-        "answer_starts": [-1 if s is None else s for s in starts],
-    }
+            if start in exact_places(answer, context):
+                counts["answer offsets count UTF-16 units, and were converted"] += 1
+            else:
+                counts["answer offsets were wrong, and moved to the nearest match"] += 1
+    texts = [answer.text for answer in answers]
+    return {"answers": texts, "answer_starts": [-1 if start is None else start for start in starts]}
 
 
 def _counts_utf16(source: Source) -> bool:

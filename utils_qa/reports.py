@@ -1,99 +1,64 @@
-"""Prediction files, and what the log and TensorBoard say of the questions."""
+"""The final evaluation and prediction: the answers' files, the intervals and the worst mistakes."""
 
 from datasets import Dataset
 from transformers.trainer_utils import PredictionOutput
 
-from utils_common import UserError
-from utils_common.console import log
-from utils_common.data import splits
-from utils_common.reporting.board import tag_of
+from utils_common.data.splits import named, row_key
+from utils_common.reporting.evidence import Evidence
+from utils_common.task.report import MISTAKES_SHOWN, Outcome, report
+from utils_common.task.rows import LINE
+from utils_common.task.splits import Tables
 
 from .lengths import count_long_answers
-from .margins import evidence_of, measures
-from .questions import LINE
-from .scores import match
+from .questions import ARTICLE, row_keys
+from .scores import match, measures
 from .trainer import QaTrainer
-from .windows import REARRANGED, Windowing
 
-MISTAKES_SHOWN = 20
-
-
-def log_windows(split: str, questions: Dataset, windows: Dataset, windowing: Windowing) -> None:
-    cut = sum(windows["question_cut"][:])
-    line = f"{split}: using {len(questions):,} questions, in {len(windows):,} windows"
-    log.info(f"{line}; {cut:,} long questions were cut to {windowing.max_question} tokens" if cut else line)
+FEWEST_ARTICLES = 10  # with fewer, a context is the unit that counts as independent
 
 
-def answer(
-    trainer: QaTrainer, phase: str, questions: dict[str, Dataset], windows: dict[str, Dataset]
-) -> None:
+def answer(trainer: QaTrainer, phase: str, questions: Tables, windows: Tables) -> None:
     """Answer the questions of `eval` or `predict`, and write the answers, their scores and the intervals."""
-    metrics: dict[str, float] = {}
-    for split in splits.in_phase(questions, phase):
-        prefix, _ = splits.affixes(split)
+
+    def outcome_of(split: str, output: PredictionOutput) -> Outcome:
         if windows[split] is not trainer.eval_dataset:
             count_long_answers(split, windows[split], trainer.data_args)
-        output = trainer.predict(windows[split], metric_key_prefix=prefix)
-        asked = questions[split].with_format(None)
-        write_predictions(trainer, prefix, asked, output)
-        is_scored = output.predictions is not None and output.label_ids is not None
-        if is_scored and trainer.is_world_process_zero():
-            said = [prediction.text for prediction in output.predictions]
-            rows = evidence_of(split, asked, said, _golds(output), trainer.data_args.version_2_with_negative)
-            trainer.output.write_intervals(rows, measures(rows), output.metrics)
-        metrics |= output.metrics
-    trainer.save_metrics(phase, metrics)
+        negatives = trainer.data_args.version_2_with_negative
+        return _outcome(split, questions[split].with_format(None), output, negatives)
+
+    report(trainer, phase, windows, outcome_of)
 
 
-def _golds(output: PredictionOutput) -> list[list[str]]:
-    """The answers that were scored, which `tokenize` may have changed."""
-    return [reference["answers"]["text"] for reference in output.label_ids]
-
-
-def write_predictions(trainer: QaTrainer, phase: str, questions: Dataset, output: PredictionOutput) -> None:
-    predictions, negatives = output.predictions, trainer.data_args.version_2_with_negative
-    if predictions is None or not trainer.is_world_process_zero():
-        return
-    if [prediction.id for prediction in predictions] != questions["id"][:]:
-        raise UserError(REARRANGED)
-    rows = (
-        {
-            "id": p.id,
-            "line": line,
-            "prediction": p.text,
-            "start": p.span[0],
-            "end": p.span[1],
-            "probability": p.probability,
-        }
-        for p, line in zip(predictions, questions[LINE][:], strict=True)
+def _outcome(split: str, questions: Dataset, output: PredictionOutput, negatives: bool) -> Outcome:
+    answers, columns = output.predictions, ("id", "line", "prediction", "start", "end", "probability")
+    outcome = Outcome(
+        dict(zip(columns, (one.id, line, one.text, *one.span, one.probability), strict=True))
+        for one, line in zip(answers, questions[LINE][:], strict=True)
     )
-    trainer.output.write_lines(f"{phase}_predictions.jsonl", rows)
-    trainer.output.write_json(f"{phase}_predictions.json", {p.id: p.text for p in predictions})
-    trainer.output.write_json(f"{phase}_nbest_predictions.json", {p.id: p.n_best() for p in predictions})
-    if negatives:
-        trainer.output.write_json(f"{phase}_null_odds.json", {p.id: p.null_odds for p in predictions})
+    by_id = {
+        "predictions": {one.id: one.text for one in answers},
+        "nbest_predictions": {one.id: one.n_best() for one in answers},
+        **({"null_odds": {one.id: one.null_odds for one in answers}} if negatives else {}),
+    }
+    outcome.files = {f"{named(split, name)}.json": content for name, content in by_id.items()}
     if output.label_ids is None:
-        return
+        return outcome
 
-    golds = _golds(output)
-    f1 = [
-        match(prediction.text, gold, negatives)[1]
-        for prediction, gold in zip(predictions, golds, strict=True)
-    ]
+    said = [one.text for one in answers]
+    golds = [reference["answers"]["text"] for reference in output.label_ids]  # as `tokenize` left them
+    f1 = [match(*pair, negatives)[1] for pair in zip(said, golds, strict=True)]
+    keys = [row_key(key, sorted(gold)) for key, gold in zip(row_keys(questions), golds, strict=True)]
+    articles = questions[ARTICLE][:]
+    by = "article" if None not in articles and len(set(articles)) >= FEWEST_ARTICLES else "context"
+    clusters = list(map(row_key, articles if by == "article" else questions["context"]))
+    rows = {"key": keys, "id": questions["id"][:], "score": f1, "output": said}
+    outcome.evidence = Evidence("qa", rows, "F1", measures(said, golds, negatives, clusters, by))
+
     # The worst are the most wrong and, among those, the most sure of themselves.
-    wrong = sorted(
-        (n for n in range(len(f1)) if f1[n] < 1),
-        key=lambda n: (f1[n], -sum(predictions[n].candidates[0][1:])),
-    )
-    lines = [
-        (
-            predictions[n].id,
-            questions[n]["question"][:500],
-            (golds[n] or ["(none)"])[0],
-            predictions[n].text or "(none)",
-            f"{f1[n]:.2f}",
-        )
-        for n in wrong[:MISTAKES_SHOWN]
-    ]
-    header = ("id", "question", "answer", "prediction", "F1")
-    trainer.board.add_table(tag_of(f"{phase}_worst_mistakes"), header, lines, trainer.state.global_step)
+    wrong = sorted((mark, -sum(answers[n].candidates[0][1:]), n) for n, mark in enumerate(f1) if mark < 1)
+    lines = [("id", "question", "answer", "prediction", "F1")]
+    for mark, _, n in wrong[:MISTAKES_SHOWN]:
+        texts = questions[n]["question"][:500], (golds[n] or ["(none)"])[0], said[n] or "(none)"
+        lines.append((answers[n].id, *texts, f"{mark:.2f}"))
+    outcome.tables["worst_mistakes"] = lines
+    return outcome

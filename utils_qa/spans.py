@@ -20,9 +20,7 @@ def best_spans(
     null_position = inputs["null_position"][:, None]
     null = torch.cat([start_logits.gather(1, null_position), end_logits.gather(1, null_position)], dim=1)
     outside = (inputs["char_ends"] <= 0) | (inputs["attention_mask"] == 0)
-    start_logits, end_logits = (
-        logits.masked_fill(outside, -math.inf) for logits in (start_logits, end_logits)
-    )
+    start_logits, end_logits = (one.masked_fill(outside, -math.inf) for one in (start_logits, end_logits))
 
     # scores[row, i, n] is for the span from token i to token i + n.
     max_length = min(max_length, start_logits.shape[1])
@@ -59,30 +57,17 @@ class Prediction:
     def n_best(self) -> list[dict]:
         scores = np.array([start + end for _, start, end in self.candidates])
         shares = np.exp(scores - scores.max())
-        return [
-            {
-                "text": text,
-                "start_logit": first,
-                "end_logit": last,
-                "probability": share,
-                "start": start,
-                "end": end,
-            }
-            for (text, first, last), (start, end), share in zip(
-                self.candidates, self.offsets, (shares / shares.sum()).tolist(), strict=True
-            )
-        ]
+        keys = "text", "start_logit", "end_logit", "probability", "start", "end"
+        found = zip(self.candidates, (shares / shares.sum()).tolist(), self.offsets, strict=True)
+        return [dict(zip(keys, (*candidate, share, *span), strict=True)) for candidate, share, span in found]
 
 
-def choose_answer(
-    name: str, context: str, windows: dict[str, np.ndarray], null_threshold: float | None
-) -> Prediction:
+def choose_answer(name: str, context: str, windows: dict, null_threshold: float | None) -> Prediction:
     """`windows` holds `best_spans` of one question. With no threshold, there is always an answer."""
     count = windows["score"].shape[1]
     order = np.argsort(-windows["score"], axis=None, kind="stable")
-    fields = (
-        windows[key].ravel()[order].tolist() for key in ("score", "start", "end", "start_logit", "end_logit")
-    )
+    keys = "score", "start", "end", "start_logit", "end_logit"
+    fields = (windows[key].ravel()[order].tolist() for key in keys)
     found: dict[Span, tuple[str, float, float]] = {}
     for score, start, end, start_logit, end_logit in zip(*fields, strict=True):
         if math.isfinite(score) and len(found) < count:  # neighbouring windows find the same span
@@ -95,9 +80,6 @@ def choose_answer(
         found[NO_SPAN] = null
     odds = sum(null[1:]) - sum(found[best][1:])
     span = NO_SPAN if null_threshold is not None and odds > null_threshold else best
-    offsets = (
-        sorted(found, key=lambda one: -sum(found[one][1:])) if null_threshold is not None else list(found)
-    )
-    return Prediction(
-        name, found[span][0], found[best][0], odds, [found[one] for one in offsets], offsets, span
-    )
+    offsets = list(found) if null_threshold is None else sorted(found, key=lambda one: -sum(found[one][1:]))
+    candidates = [found[one] for one in offsets]
+    return Prediction(name, found[span][0], found[best][0], odds, candidates, offsets, span)

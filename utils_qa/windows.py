@@ -9,19 +9,16 @@ from datasets import Dataset
 from transformers import BatchEncoding
 from transformers import PreTrainedTokenizerBase as Tokenizer
 
-from utils_common import UserError, lengths
-from utils_common.cache import token_type
-from utils_common.data.rows import NOTE, Rows, column
+from utils_common import Batch, UserError, lengths
+from utils_common.console import log
+from utils_common.data.rows import NOTE, column
+from utils_common.task.rows import compact_table
 
 NOT_A_WORD = -1  # the offset of a token that no answer may start or end on
 
 ANSWER_TOKENS = f"{NOTE}tokens in the shortest answer"  # in a question's first window, and otherwise 0
 MISFIT = f"{NOTE}id, if no window holds the answer"
 FOLLOWING = f"{NOTE}windows of this question that follow"
-REARRANGED = (
-    "The windows to evaluate are no longer those of the questions, whole and in order. Filter, shuffle or "
-    "select the questions, before the windows are made."
-)
 
 # Only a question's first window carries these, so that a long context is stored once.
 QUESTION_COLUMNS = {
@@ -55,19 +52,13 @@ class Windowing:
 
 
 def make_windows(
-    batch: dict[str, list],
-    tokenizer: Tokenizer,
-    windowing: Windowing,
-    for_training: bool,
-    encoded: BatchEncoding | None = None,
+    batch: Batch, tokenizer: Tokenizer, windowing: Windowing, for_training: bool, encoded: BatchEncoding
 ) -> pa.Table:
     """Slice each whole pair into windows. The tokenizer's own overflow panics on a long question.
 
     `encoded` is the tokenizer's result for the questions and contexts, with offsets and no truncation.
     A column that you add to it, with a value for each token or for each question, goes to each window.
     """
-    if encoded is None:
-        encoded = tokenizer(batch["question"], batch["context"], return_offsets_mapping=True, verbose=False)
     columns: dict[str, list] = defaultdict(list)
     for number in range(len(batch["context"])):
         question = {name: batch[name][number] for name in QUESTION_COLUMNS if name in batch}
@@ -76,46 +67,32 @@ def make_windows(
         for window in _windows(question, pair, sides, tokenizer.cls_token_id, windowing, for_training):
             for name, value in window.items():
                 columns[name].append(value)
-    per_token = {"input_ids": token_type(tokenizer), "token_type_ids": "int8", "attention_mask": "int8"}
-    per_token |= {"char_starts": "int32", "char_ends": "int32"}
-    types = QUESTION_COLUMNS | {MISFIT: pa.string()}
-    types |= {name: pa.list_(pa.type_for_alias(kind)) for name, kind in per_token.items()}
-    return pa.table({name: pa.array(values, types.get(name)) for name, values in columns.items()})
+    offsets = dict.fromkeys(("char_starts", "char_ends"), pa.list_(pa.int32()))
+    return compact_table(columns, tokenizer, **QUESTION_COLUMNS, **offsets, **{MISFIT: pa.string()})
+
+
+def log_windows(split: str, questions: Dataset, windows: Dataset, windowing: Windowing) -> None:
+    cut = sum(windows["question_cut"][:])
+    line = f"{split}: using {len(questions):,} questions, in {len(windows):,} windows"
+    log.info(f"{line}; {cut:,} long questions were cut to {windowing.max_question} tokens" if cut else line)
 
 
 def check_windows(questions: dict[str, Dataset], windows: dict[str, Dataset]) -> None:
-    """Refuse now what could not be reported after the training."""
-    for split, part in windows.items():
-        if split != "train":
-            require_whole_questions(part)
-            asked = [name for name in column(part, "id") if name is not None]
-            if asked != column(questions.get(split), "id"):
-                raise UserError(REARRANGED)
-
-
-def require_whole_questions(windows: Rows) -> None:
-    """An answer is chosen among neighbouring windows, so they must be all of one question's."""
-    if isinstance(windows, dict):
-        for part in windows.values():
-            require_whole_questions(part)
-    elif isinstance(windows, Dataset) and FOLLOWING in windows.column_names:
-        left = 0
-        for name, following in zip(column(windows, "id"), column(windows, FOLLOWING), strict=True):
-            is_expected = name is not None if left == 0 else name is None and following == left - 1
-            if not is_expected:
-                raise UserError(REARRANGED)
-            left = following
-        if left:
-            raise UserError(REARRANGED)
+    """Refuse windows that could not be scored. An answer is chosen among all of its question's, in order."""
+    for split in windows.keys() - {"train"}:
+        ids, following = column(windows[split], "id"), column(windows[split], FOLLOWING)
+        firsts = [(name, count) for name, count in zip(ids, following, strict=False) if name is not None]
+        whole = [(None if n else name, count - n) for name, count in firsts for n in range(count + 1)]
+        is_whole = whole == list(zip(ids, following, strict=False))
+        if not is_whole or [name for name, _ in firsts] != column(questions.get(split), "id"):
+            raise UserError(
+                "The windows to evaluate are no longer those of the questions, whole and in order. Filter, "
+                "shuffle or select the questions, before the windows are made."
+            )
 
 
 def _windows(
-    question: dict,
-    pair: dict,
-    sides: list[int | None],
-    cls_id: int | None,
-    windowing: Windowing,
-    for_training: bool,
+    question: dict, pair: dict, sides: list, cls_id: int | None, windowing: Windowing, for_training: bool
 ) -> Iterator[dict]:
     offsets = list(zip(sides, pair.pop("offset_mapping"), strict=True))
     if any(side == 1 and end > len(question["context"]) for side, (_, end) in offsets):
@@ -127,23 +104,19 @@ def _windows(
     holds_gold = [gold is not None and gold[0] in kept and gold[1] in kept for kept in windows]
     for index, (kept, inside) in enumerate(zip(windows, holds_gold, strict=True)):
         window = {
-            name: [value[position] for position in kept] if isinstance(value, list) else value
-            for name, value in pair.items()
+            key: [one[at] for at in kept] if isinstance(one, list) else one for key, one in pair.items()
         }
         null = window["input_ids"].index(cls_id) if cls_id in window["input_ids"] else 0
         window["question_cut"] = index == 0 and sides.count(0) > windowing.max_question
         if is_labelled:
             start, end = map(kept.index, gold) if gold and inside else (null, null)
             window |= {"start_positions": start, "end_positions": end}
-            window[ANSWER_TOKENS] = (
-                0 if index else min((last - first + 1 for first, last in golds), default=0)
-            )
+            shortest = min((last - first + 1 for first, last in golds), default=0)
+            window[ANSWER_TOKENS] = 0 if index else shortest
         if for_training:
             window[MISFIT] = question["id"] if question["answers"] and not any(holds_gold) else None
         else:
-            starts, ends = zip(
-                *(spans[position] or (NOT_A_WORD, NOT_A_WORD) for position in kept), strict=True
-            )
+            starts, ends = zip(*(spans[at] or (NOT_A_WORD, NOT_A_WORD) for at in kept), strict=True)
             window |= {"null_position": null, "char_starts": starts, "char_ends": ends}
             window[FOLLOWING] = len(windows) - index - 1
             window |= dict.fromkeys(question) if index else question
@@ -166,9 +139,7 @@ def _gold_tokens(spans: list[tuple[int, int] | None], question: dict) -> Iterato
                 f"After tokenize's changes, the answer to question {question['id']!r} is not at its place "
                 "in the context. Move its `answer_starts` with it."
             )
-        inside = [
-            n for n, span in enumerate(spans) if span and start < span[1] and span[0] < start + len(text)
-        ]
+        inside = [n for n, at in enumerate(spans) if at and start < at[1] and at[0] < start + len(text)]
         if start >= 0 and inside:
             yield inside[0], inside[-1]
 

@@ -7,7 +7,7 @@ from tests.helpers import plain, zoo
 from tests.helpers.launch import results, script
 
 pytestmark = pytest.mark.cpu
-QUICK = {("mobilebert", "glue"), ("big_bird", "qa"), ("t5", "qa"), ("llama", "glue"), ("mamba", "clm")}
+QUICK = {("mobilebert", "glue"), ("t5", "qa"), ("llama", "glue"), ("mamba", "clm")}
 GRID = [pytest.param(*pair, marks=() if pair in QUICK else pytest.mark.slow) for pair in zoo.PAIRS]
 
 

@@ -89,7 +89,11 @@ def train_own_head(folder, base):
     from utils_common.flags import ModelArguments
 
     args, flags = TrainingArguments(folder, max_steps=3, do_train=True), ModelArguments(str(base))
-    model = OwnHead(models.load_model(transformers.AutoModel, models.load_config(flags), flags, args))
+    model = OwnHead(
+        models.load_model(
+            transformers.AutoModel, models.load_config(flags), flags, args, models.load_tokenizer(flags)
+        )
+    )
     trainer = Trainer(model, args, PadCollator(0), tiny.rows(48))
     trainer.train()
     trainer.save_model()

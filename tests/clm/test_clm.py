@@ -8,11 +8,12 @@ import pytest
 import torch
 import transformers
 
+from examples import run_clm
 from tests.helpers import tiny
 from tests.helpers.launch import INPUTS, SAMPLES, read, results, script, spawn
 from utils_clm import head as sliced
 from utils_clm.corpus import PIECE_CHARACTERS, Corpus
-from utils_clm.packing import pack, tokenize_pieces
+from utils_clm.packing import pack
 from utils_common.data.csv_files import Layout
 from utils_common.data.sources import file_source
 from utils_common.data.text_files import BadRows
@@ -94,7 +95,7 @@ def test_a_long_document_is_cut_at_line_ends_and_gets_its_special_tokens_once(tm
 
     tokenizer = tiny.byte_level(with_bos=True)
     batch = {name: [getattr(piece, name) for piece in pieces] for name in pieces[0]._fields}
-    tokens = tokenize_pieces(batch, tokenizer, rows_are_documents=True)
+    tokens = run_clm.tokenize(batch, tokenizer, rows_are_documents=True)
     assert tokenizer.decode(np.concatenate(tokens["ids"])) == f"<s>{text}<end>"
     assert np.concatenate(tokens["bytes"]).sum() == len(text.encode())
 
@@ -249,5 +250,5 @@ def positions_through_the_head(folder):
 
 
 def test_the_head_runs_only_where_there_is_a_target(tmp_path):
-    rows = 2 * 2 + 6 + 6  # the start-up check's, both ways, the step's and the evaluation's
+    rows = (2 * 2 + 3 * 2 + 2) + 6 + 6  # the start-up trials', the step's and the evaluation's
     assert spawn(1, positions_through_the_head, tmp_path).ok().values == [2 * rows]

@@ -8,7 +8,7 @@ import pytest
 
 import utils_glue
 from tests.helpers import chats, faults, tiny
-from tests.helpers.launch import SAMPLES, edited, read, script, weight_gap
+from tests.helpers.launch import SAMPLES, edited, read, script, slow, weight_gap
 from utils_common import Cache
 from utils_common.batching import streams
 from utils_common.cache import BYTES_A_BATCH
@@ -68,7 +68,7 @@ def small_groups(kill_at=None):
         faults.at_step(kill_at, faults.kill)
 
 
-@pytest.mark.parametrize(("kind", "step"), [("text", 13), ("text", 29), ("chat", 8), ("chat", 19)])
+@pytest.mark.parametrize(("kind", "step"), [("text", 13), slow("text", 29), ("chat", 8), slow("chat", 19)])
 def test_a_resumed_stream_does_not_tokenise_what_it_skips(models, tmp_path, kind, step):
     lines = (SAMPLES / "logbook_train.txt").read_text().splitlines()
     datasets.Dataset.from_dict({"text": lines}).to_json(tmp_path / "text.jsonl")

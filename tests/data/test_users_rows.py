@@ -4,9 +4,9 @@ import json
 
 import pytest
 
+from examples import run_clm
 from tests.helpers import tiny
 from tests.helpers.launch import INPUTS, SAMPLES, results, script
-from utils_clm.packing import tokenize_pieces
 from utils_common import UserError
 from utils_common.data.csv_files import Layout
 from utils_common.data.sources import file_source
@@ -46,7 +46,7 @@ def test_rows_that_are_lines_score_as_their_text_does(run, tmp_path, extra):
 
 def test_a_document_gets_no_second_special_token():
     batch = {"text": ["calm", "<s>calm<end>"], "rows": [1, 1], "first": [True] * 2, "last": [True] * 2}
-    bare, marked = tokenize_pieces(batch, tiny.byte_level(with_bos=True), rows_are_documents=True)["ids"]
+    bare, marked = run_clm.tokenize(batch, tiny.byte_level(with_bos=True), rows_are_documents=True)["ids"]
     assert bare.tolist() == marked.tolist() and (bare[0], bare[-1]) == (1, 0)
 
 

@@ -13,6 +13,7 @@ from tests.helpers.launch import (
     results,
     script,
     script_path,
+    slow,
     spawn,
     weight_gap,
 )
@@ -31,7 +32,7 @@ def assert_ends_with_an_early_best(folder):
     assert results(folder)["eval_loss"] == state["best_metric"] < history(folder, "eval_loss")[8]
 
 
-@pytest.mark.parametrize("node", ["{node}", "0"], ids=["separate disks", "a shared disk"])
+@pytest.mark.parametrize("node", ["{node}", slow("0")], ids=["separate disks", "a shared disk"])
 def test_two_nodes_train_resume_restore_and_evaluate(flags, tmp_path, node):
     command = (
         f"{flags('clm', dropout=True)} {RUN} --save_on_each_node {node == '0'} "
@@ -83,7 +84,8 @@ def test_two_torchrun_nodes(flags, tmp_path, node):
 
 
 @pytest.mark.parametrize(
-    ("task", "extra"), [("glue", ""), ("qa", ""), ("clm", ""), ("glue", "--use_peft --lora_dropout 0")]
+    ("task", "extra"),
+    [("glue", ""), slow("qa", ""), ("clm", ""), slow("glue", "--use_peft --lora_dropout 0")],
 )
 def test_fsdp_trains_resumes_and_evaluates_as_ddp_does(flags, tmp_path, task, extra):
     # A large epsilon keeps Adam from blowing rounding errors up, and its state still matters.

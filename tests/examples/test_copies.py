@@ -15,9 +15,9 @@ TEXTS = ["a real joy", "the worst soup I have tried", "superb", "it was awful an
 WEIGHTS = [0.7, 2, 0, 1.5, 0.25]
 
 
-def edit_from_the_docs(task, path):
-    """Each hunk of the docs' diff for this script is made to a copy of it."""
-    page = (ROOT / "docs/extending.md").read_text()
+def edit_from_the_docs(task, path, section="Weigh each row"):
+    """Each hunk of a section's diff for this script is made to a copy of it."""
+    page = (ROOT / "docs/extending.md").read_text().partition(f"## {section}")[2]
     diff = re.search(rf"```diff\n--- run_{task}.py\n(.*?)```", page, re.DOTALL)[1]
     pairs = [
         "".join(line[1:] for line in hunk.splitlines(keepends=True) if line[0] != other).rstrip()
@@ -141,14 +141,10 @@ def test_an_edited_loss_counts_in_evaluation(flags, tmp_path, task, old, new):
 
 
 def test_a_users_own_flag_may_be_a_fraction(flags, tmp_path):
-    own = "import dataclasses\n@dataclasses.dataclass\nclass Mine(GlueDataArguments): max_noise: float = 1\n"
+    own = "import dataclasses, utils_glue\n@dataclasses.dataclass\n"
+    own += "class Mine(utils_glue.GlueDataArguments): max_noise: float = 1\n"
     copy = edited(
-        "glue",
-        tmp_path / "mine.py",
-        "def main(",
-        f"{own}def main(",
-        "        GlueDataArguments,\n",
-        "        Mine,\n",
+        "glue", tmp_path / "mine.py", "def main(", f"{own}def main(", "(__doc__)", "(__doc__, Mine)"
     )
     script(copy, f"{flags('glue')} --do_train --max_steps 1 --max_noise 0.2 --output_dir {tmp_path}").ok()
     assert read(tmp_path / "run_settings.json")["max_noise"] == 0.2
@@ -157,8 +153,8 @@ def test_a_users_own_flag_may_be_a_fraction(flags, tmp_path):
 @pytest.mark.parametrize(
     ("task", "old", "new", "words"),
     [
-        ("glue", "args=args,", "args=args, compute_loss_func=print,", "does not call compute_loss_func"),
-        ("clm", "args=args,", "args=args, compute_loss_func=print,", "does not call compute_loss_func"),
+        ("glue", "**options", "compute_loss_func=print, **options", "does not call compute_loss_func"),
+        ("clm", "**options", "compute_loss_func=print, **options", "does not call compute_loss_func"),
         (
             "qa",
             'batch["context"], return',
@@ -167,8 +163,8 @@ def test_a_users_own_flag_may_be_a_fraction(flags, tmp_path):
         ),
         (
             "clm",
-            "    return utils_clm.tok",
-            "    encoded['labels'] = []\n    return utils_clm.tok",
+            "    return tokenize_pieces",
+            "    encoded['labels'] = []\n    return tokenize_pieces",
             "weight of 0",
         ),
     ],

@@ -12,20 +12,17 @@ from tests.helpers.launch import SAMPLES, edited, lines, read, results, script, 
 pytestmark = pytest.mark.cpu
 # The line of a script before which each can be changed.
 PLACES = {
-    "tables": "        labels.configure(config)",
-    "features": "        utils_glue.add_weights(",
-    "windows": "        extra_metrics = ExtraMetrics",
-    "rows": "        extra_metrics = ExtraMetrics",
+    "task.tables": "        features = task.make_features(",
+    "features": "        model = task.load_model(",
     "batch": '    texts = [batch["text"]] if',
 }
 MODEL_COLUMNS = ["input_ids", "attention_mask", "labels"]
 
 
-def copy_that_changes(folder, name, call):
+def copy_that_changes(folder, name, call, task="glue"):
     change = f"        {name} = {{split: part{call} for split, part in {name}.items()}}\n"
     if name == "batch":  # in `tokenize`, where `call` slices each column
         change = change[4:]
-    task = {"windows": "qa", "rows": "clm"}.get(name, "glue")
     return edited(task, folder / "mine.py", PLACES[name], change + PLACES[name])
 
 
@@ -45,7 +42,7 @@ def unedited(scoring, tmp_path_factory):
 @pytest.mark.parametrize(
     ("name", "call"),
     [
-        ("tables", ".shuffle(seed=1).select(range(30)).with_format('torch')"),
+        ("task.tables", ".shuffle(seed=1).select(range(30)).with_format('torch')"),
         ("features", f".shuffle(seed=1).select(range(30)).with_format('torch', {MODEL_COLUMNS})"),
         ("batch", "[::-1][:30]"),
     ],
@@ -64,7 +61,7 @@ def test_each_prediction_stays_with_its_row(scoring, unedited, tmp_path, name, c
 
 
 @pytest.mark.parametrize(
-    ("name", "row"), [("tables", "{'label': 'positive'}"), ("features", "{'labels': 1}")]
+    ("name", "row"), [("task.tables", "{'label': 'positive'}"), ("features", "{'labels': 1}")]
 )
 def test_the_file_has_the_labels_that_were_scored(scoring, tmp_path, name, row):
     mine = copy_that_changes(tmp_path, name, f".map(lambda _: {row})")
@@ -86,7 +83,8 @@ def weighted(flags, tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("name", "call"), [("tables", ".shuffle(seed=1)"), ("features", ".shuffle(seed=1)"), ("batch", "[::-1]")]
+    ("name", "call"),
+    [("task.tables", ".shuffle(seed=1)"), ("features", ".shuffle(seed=1)"), ("batch", "[::-1]")],
 )
 def test_each_weight_stays_with_its_row(weighted, tmp_path, name, call):
     command, expected = weighted
@@ -95,7 +93,7 @@ def test_each_weight_stays_with_its_row(weighted, tmp_path, name, call):
 
 
 def test_a_format_that_lists_only_the_models_columns_keeps_the_weights(weighted, tmp_path):
-    (command, expected), line = weighted, PLACES["rows"]
+    (command, expected), line = weighted, PLACES["features"]
     change = f"        features['train'].set_format('torch', {MODEL_COLUMNS})\n"
     script(
         edited("glue", tmp_path / "mine.py", line, change + line), f"{command} --output_dir {tmp_path}/out"
@@ -105,7 +103,7 @@ def test_a_format_that_lists_only_the_models_columns_keeps_the_weights(weighted,
 
 def test_a_column_that_is_added_to_a_table_replaces_the_files(weighted, tmp_path):
     command, _ = weighted
-    mine = copy_that_changes(tmp_path, "tables", ".map(lambda _: {'weight': 1.0})")
+    mine = copy_that_changes(tmp_path, "task.tables", ".map(lambda _: {'weight': 1.0})")
     script(mine, f"{command} --output_dir {tmp_path}/mine").ok()
     script("glue", f"{command.removesuffix('--weight_column_name weight')} --output_dir {tmp_path}/even").ok()
     assert weight_gap(tmp_path / "even", tmp_path / "mine") < 1e-6
@@ -128,14 +126,18 @@ def test_rows_keep_their_numbers_over_several_batches(flags, tmp_path):
     [
         ("glue", "features['validation'] = features['train']", "validation features cannot be traced"),
         ("glue", "features['validation'] = features['validation'].select([])", "No validation features"),
-        ("qa", "questions['validation'] = questions['validation'].select(range(5))", "select the questions"),
-        ("clm", "rows['validation'] = rows['train']", "--validation_split_percentage"),
+        (
+            "qa",
+            "task.tables['validation'] = task.tables['validation'].select(range(5))",
+            "select the questions",
+        ),
+        ("clm", "features['validation'] = features['train']", "--validation_split_percentage"),
     ],
 )
 def test_what_could_not_be_reported_is_refused_before_the_training(
     flags, tmp_path, task, change, words, extra
 ):
-    line = PLACES["rows"]
+    line = PLACES["features"]
     mine = edited(task, tmp_path / "mine.py", line, f"        {change}\n{line}")
     script(mine, f"{flags(task)} --do_train --do_eval {extra} --output_dir {tmp_path}/out").refused(words)
     assert not (tmp_path / "out/run_record.json").exists()
@@ -151,7 +153,7 @@ def test_features_of_another_split_are_refused(scoring, tmp_path):
 
 def test_a_table_that_changes_after_its_features_are_made_is_refused(scoring, tmp_path):
     line = PLACES["features"]
-    change = "        tables['validation'] = tables['validation'].shuffle(seed=1)\n"
+    change = "        task.tables['validation'] = task.tables['validation'].shuffle(seed=1)\n"
     mine = edited("glue", tmp_path / "mine.py", line, change + line)
     script(mine, f"{scoring} --output_dir {tmp_path}/out").refused("change no table after make_features")
 
@@ -174,21 +176,21 @@ def test_the_row_numbers_do_not_reach_a_collator_that_takes_all_columns(scoring,
     ],
 )
 def test_rearranged_windows_are_not_scored(flags, tmp_path, call, extra):
-    mine = copy_that_changes(tmp_path, "windows", call)
+    mine = copy_that_changes(tmp_path, "features", call, "qa")
     command = f"{flags('qa')} --do_train --max_steps 1 --do_eval {extra} --output_dir {tmp_path}/out"
     script(mine, command).refused("select the questions")
     assert not (tmp_path / "out/model.safetensors").exists()
 
 
 @pytest.mark.parametrize(
-    ("task", "name", "shown"),
+    ("task", "shown"),
     [
-        ("qa", "windows", ["input_ids", "attention_mask"]),
-        ("clm", "rows", ["input_ids", "labels"]),
+        ("qa", ["input_ids", "attention_mask"]),
+        ("clm", ["input_ids", "labels"]),
     ],
 )
-def test_a_format_changes_no_result(flags, tmp_path, task, name, shown):
-    mine = copy_that_changes(tmp_path, name, f".with_format('torch', {shown})")
+def test_a_format_changes_no_result(flags, tmp_path, task, shown):
+    mine = copy_that_changes(tmp_path, "features", f".with_format('torch', {shown})", task)
     for folder, program in ("plain", task), ("mine", mine):
         script(
             program, f"{flags(task)} --do_train --max_steps 1 --do_eval --output_dir {tmp_path}/{folder}"
@@ -211,12 +213,12 @@ def test_the_interval_is_of_the_answers_that_tokenize_left(flags, tmp_path):
 def test_bits_per_byte_counts_the_tokens_that_a_copy_leaves_scored(flags, models, tmp_path, is_chat):
     model = chats.save(tmp_path / "base") if is_chat else models / "gpt2"
     files = f"--validation_file {SAMPLES}/chat_dev.jsonl --block_size 256" if is_chat else ""
-    change = """        ids = rows["validation"][0]["input_ids"]
+    change = """        ids = features["validation"][0]["input_ids"]
         print("scored:", *ids[4:9])
         labels = [token if 4 <= place < 9 else -100 for place, token in enumerate(ids)]
-        rows["validation"] = rows["validation"].select([0]).map(lambda _: {"labels": labels})
+        features["validation"] = features["validation"].select([0]).map(lambda _: {"labels": labels})
 """
-    mine = edited("clm", tmp_path / "mine.py", PLACES["rows"], change + PLACES["rows"])
+    mine = edited("clm", tmp_path / "mine.py", PLACES["features"], change + PLACES["features"])
     log = script(mine, f"{flags('clm', model)} {files} --do_eval --output_dir {tmp_path}/out").ok().log
     ids = [int(word) for word in log.split("scored:")[1].splitlines()[0].split()]
     size = len(AutoTokenizer.from_pretrained(model).decode(ids, skip_special_tokens=True).encode())

@@ -53,6 +53,7 @@ def test_torchrun_restarts_a_killed_job_and_it_resumes(flags, tmp_path):
     assert weight_gap(tmp_path / "out", tmp_path / "whole") == 0
 
 
+@pytest.mark.slow
 def test_the_old_launcher_with_a_settings_file(models, tmp_path):
     settings = {
         "model_name_or_path": f"{models}/gpt2",

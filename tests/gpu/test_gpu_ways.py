@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch._dynamo.backends.common import aot_autograd
 
-from tests.helpers import tiny
+from tests.helpers import pretend, tiny, zoo
 from tests.helpers.launch import alone, results, script, spawn, weight_gap
 from utils_clm.head import SummedLoss
 from utils_common.training import records
@@ -131,3 +131,21 @@ def train_in_the_backward_pass(folder, accumulation):
 def test_an_optimiser_that_updates_in_the_backward_pass_gets_whole_steps(tmp_path):
     assert alone(train_in_the_backward_pass, tmp_path / "a", 1) == 2
     assert "a step must be a single pass" in spawn(1, train_in_the_backward_pass, tmp_path / "b", 2).log
+
+
+def train_two_models_in_one(folder):
+    class Pair(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            base = zoo.save(folder / "base", "llama", "clm")
+            self.parts = torch.nn.ModuleList(zoo.HEADS["clm"].from_pretrained(base) for _ in range(2))
+
+        def forward(self, input_ids, labels, **_):
+            return {"loss": sum(part(input_ids, labels=labels).loss for part in self.parts)}
+
+    parts = {"train_dataset": tiny.rows(4, language_model=True)}
+    return tiny.trainer(folder / "out", Pair(), trainer=parts, max_steps=1).train().global_step
+
+
+def test_no_part_of_a_model_downloads_kernels(tmp_path):
+    assert pretend.alone(train_two_models_in_one, tmp_path) == 1

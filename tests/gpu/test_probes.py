@@ -6,7 +6,8 @@ import torch
 from tests.helpers import pretend, tiny, zoo
 from tools.pretend_gpu import KIND
 from utils_clm import ClmTrainer
-from utils_common.training.generation import Generator
+from utils_common.training import probes
+from utils_common.training.loop import setup
 
 pytestmark = pytest.mark.cpu
 PRECISIONS = ["tf32", "bf16"]
@@ -18,7 +19,12 @@ def model_of(kind, task="glue"):
 
 
 def findings(trainer):
-    return trainer.preparation.traits.takes_padding, trainer.passes.is_flat
+    return trainer.passes.traits.takes_padding, trainer.passes.is_flat
+
+
+def generates_with_padding(trainer):
+    with trainer.probing():
+        return probes.generates_with_padding(trainer.model)
 
 
 def probe_sound_models(folder, precision):
@@ -27,9 +33,13 @@ def probe_sound_models(folder, precision):
     ]
     for kind in ("llama", "mixtral"):
         trainer = tiny.trainer(folder, model_of(kind, "clm"), ClmTrainer, **{precision: True})
-        found.append((Generator(trainer).takes_padding, trainer.passes.is_flat and trainer.slices_head))
-    used = tiny.trainer(folder, model_of("bert"), **{precision: True})
+        found.append((generates_with_padding(trainer), trainer.passes.is_flat and trainer.slices_head))
+    used, types = tiny.trainer(folder, model_of("bert"), **{precision: True}), []
     used.evaluate(tiny.rows(2))  # this leaves autocast on the model
+    hook = used.model.classifier.register_forward_hook(lambda _, __, out: types.append(out.dtype))
+    with hook, used.probing(), probes.trial.least_rounding(used.model):
+        probes.trial.output_of(used.model, probes.trial.made_up_row(used.model))
+    assert types[-1] == torch.float32
     return [*found, findings(tiny.trainer(folder, used.model, **{precision: True}))]
 
 
@@ -82,8 +92,8 @@ def watch_the_probes(folder, settings):
     second.mlp.register_forward_pre_hook(note)
     parts = {"eval_dataset": tiny.rows(4, language_model=True)}
     trainer = tiny.trainer(folder, model, ClmTrainer, parts, bf16=True, **settings)
-    Generator(trainer)
-    trainer.preparation.check_flat_loss()
+    generates_with_padding(trainer)
+    setup.agree_on_model(trainer)
     return seen, trainer.passes.is_flat, {weight.device.type for weight in model.state_dict().values()}
 
 

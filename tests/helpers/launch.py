@@ -17,6 +17,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
 import torch
 
 ROOT = Path(__file__).parents[2]
@@ -48,6 +49,11 @@ class Job:
         for word in words:
             assert word in self.log, self.log
         return self
+
+
+def slow(*values, **options):
+    """A further case of a test, which only `-m slow` runs."""
+    return pytest.param(*values, marks=pytest.mark.slow, **options)
 
 
 def free_port():

@@ -7,8 +7,7 @@ for name in (
         "utils_qa",
         "utils_glue",
         "utils_clm",
-        "utils_common.cli",
-        "utils_common.dry_run",
+        "utils_common.task",
         "sklearn.metrics",
         "scipy.stats",
         "peft",
@@ -16,11 +15,15 @@ for name in (
     ),
     *(f"transformers.models.{kind}.modeling_{kind}" for kind in ("bert", "gpt2", "llama")),
     *("transformers.models.auto.tokenization_auto", "torch.distributed.fsdp", "pytest", "tools.events"),
+    *("torch.distributed.algorithms.join", "torch.utils.serialization", "torch.testing"),
 ):
     importlib.import_module(name)
 
 # Otherwise each rank builds this table when it loads its first model.
 importlib.import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("bert")
+
+# And reads the list of installed packages, for its record.
+list(importlib.import_module("importlib.metadata").distributions(name="torch"))
 
 # The Trainer collects garbage before it trains. Walking these modules would copy all their pages.
 importlib.import_module("gc").freeze()

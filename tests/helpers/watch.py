@@ -1,5 +1,6 @@
 """Each function here is a `before` for `launch.script`, and notes what a rank does."""
 
+import os
 import time
 
 import torch
@@ -21,8 +22,11 @@ def count_tokenising(diary):
 
 def watch_compiled_calls():
     """Note, for each call of an inductor graph, whether it was made for evaluation."""
+    from torch._inductor import config
     from torch._inductor.output_code import CompiledFxGraph
 
+    if "WORLD_SIZE" not in os.environ:  # the quick test's; scalar kernels compile in half the time
+        config.cpp.vec_isa_ok = False
     calls, plain_call = set(), CompiledFxGraph.__call__
 
     def noting_call(graph, inputs):

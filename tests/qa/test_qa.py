@@ -7,10 +7,11 @@ import pytest
 import torch
 import transformers
 
+from examples import run_qa
 from tests.helpers import tiny
 from tests.helpers.launch import INPUTS, read, results, script
 from utils_common.collate import PadCollator
-from utils_qa import Windowing, make_windows, score
+from utils_qa import Windowing, score
 from utils_qa.answers import Answer, locate
 from utils_qa.scores import match
 from utils_qa.spans import Prediction, best_spans, choose_answer
@@ -142,7 +143,7 @@ def test_gold_spans_come_back_through_windows_and_decoding(make_tokenizer):
         question = " ".join(chance.choices(tiny.WORDS, k=chance.choice([3, 200])))
         row = {"id": "q", "question": question, "context": context, "answers": [answer]}
         row["answer_starts"] = [len(opening + "".join(parts[:first]))]
-        table = make_windows(
+        table = run_qa.tokenize(
             {name: [value] for name, value in row.items()}, tokenizer, windowing, for_training=False
         )
         columns = [

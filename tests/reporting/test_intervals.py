@@ -4,7 +4,6 @@ import json
 import os
 from pathlib import Path
 
-import datasets
 import numpy as np
 import pytest
 from scipy import stats
@@ -14,7 +13,6 @@ import utils_glue
 import utils_qa
 from utils_common.data.csv_files import Layout
 from utils_common.data.sources import file_source
-from utils_common.reporting.evidence import Evidence
 from utils_common.reporting.intervals import Ratio, Share
 
 
@@ -34,10 +32,8 @@ def test_squad_by_article():
     )
     said = json.loads((folder / "predictions-bert-v1.1.json").read_text())
     texts, golds = [said[row["id"]] for row in rows], [row["answers"] for row in rows]
-    evidence = utils_qa.margins.evidence_of(
-        "validation", datasets.Dataset.from_list(rows), texts, golds, False
-    )
-    found = utils_qa.measures(evidence)["f1"].interval()
+    articles = [row[utils_qa.questions.ARTICLE] for row in rows]
+    found = utils_qa.scores.measures(texts, golds, False, articles, "article")["f1"].interval()
     assert (found.low, found.high, found.units) == pytest.approx((91.2496, 93.1415, 48), abs=1e-4)
 
 
@@ -48,16 +44,12 @@ def test_too_few_units_give_a_reason_and_no_spread_gives_no_certainty():
 
 
 def classified(true, said, classes=3):
-    listed = {"true": true[:, None].tolist(), "said": said[:, None].tolist()}
-    return utils_glue.measures(
-        Evidence("glue", "validation", listed, {"classes": classes, "are_tags": False, "positive": 1})
-    )
+    labels = utils_glue.Labels(tuple(map(str, range(classes))))
+    return utils_glue.scores.measures(said, true, labels, utils_glue.tasks.TASKS["mrpc"])
 
 
 def scored(true, said):
-    return utils_glue.measures(
-        Evidence("glue", "validation", {"true": true, "said": said}, {"classes": None})
-    )
+    return utils_glue.scores.measures(said, true, utils_glue.Labels(None), None)
 
 
 def test_a_resample_scores_as_the_libraries_do():

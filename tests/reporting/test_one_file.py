@@ -11,7 +11,7 @@ import transformers
 
 from tests.helpers import plain, zoo
 from tests.helpers.launch import INPUTS, ROOT, SAMPLES, lines, read, results, script
-from utils_common.data.splits import hold_out
+from utils_common.task.splits import hold_out
 
 pytestmark = pytest.mark.cpu
 COMPARE = ROOT / "examples/compare_runs.py"
@@ -76,11 +76,6 @@ def test_several_validation_files_are_each_scored_under_their_name(run, tmp_path
         run(task, f"--do_eval --validation_file {name}.jsonl", out=name, model="out").ok()
         assert results(tmp_path / "out")[f"eval_{name}_loss"] == results(tmp_path / name)["eval_loss"]
         assert any(key.startswith(f"eval_{name}_") for key in read(tmp_path / "out/eval_intervals.json"))
-    released = ROOT / f"tests/released/programs/run_{task}.py"
-    job = script(
-        released, "--model_name_or_path out --do_eval --validation_file news.jsonl mail.jsonl", cwd=tmp_path
-    )
-    job.refused("takes one --validation_file")
 
 
 def test_a_sheet_with_three_text_columns_scores_as_the_joined_text(run, tmp_path):

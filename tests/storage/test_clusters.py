@@ -9,13 +9,14 @@ import signal
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 import pytest
 
 from tests.helpers import faults, tiny
-from tests.helpers.launch import alone, contents, read, weight_gap
+from tests.helpers.launch import alone, contents, read, spawn, weight_gap
 from utils_common.storage import lock, owned
 
 pytestmark = pytest.mark.cpu
@@ -77,6 +78,42 @@ def test_a_run_whose_model_has_gone_is_not_marked_finished(train, tmp_path):
     assert "resuming from" in train("--do_eval", ranks=2).ok().log and model.exists()
 
 
+def test_no_disk_is_marked_finished_while_another_lacks_its_model(train, tmp_path):
+    lose = partial((tmp_path / "1/model.safetensors").unlink, missing_ok=True)
+    command = f"--do_eval --save_on_each_node --output_dir {tmp_path}/{{node}}"
+    before = partial(faults.at_step, 4, lose, 1, "on_prediction_step")
+    assert "not finished" in train(command, ranks=2, nodes=2, before=before).log
+    assert not read(tmp_path / "0/run_record.json")["finished"]
+
+
+def save_whatever_happens(folder):
+    faults.at_step(3, faults.terminate)
+    trainer = tiny.trainer(folder, trainer={"train_dataset": tiny.rows(40)}, max_steps=10)
+    try:
+        trainer.train()
+    finally:
+        trainer.save_model()
+
+
+def test_a_save_after_an_interruption_does_not_finish_the_run(tmp_path):
+    assert spawn(1, save_whatever_happens, tmp_path).codes == [128 + signal.SIGTERM]
+    assert (tmp_path / "model.safetensors").exists() and not read(tmp_path / "run_record.json")["finished"]
+
+
+def save_elsewhere(folder):
+    parts = {"train_dataset": tiny.rows(4)}
+    trainer = tiny.trainer(folder / "out", trainer=parts, save_on_each_node=True, ddp_timeout=20)
+    trainer.train()
+    save_in_the_worst_order(folder, 0, 2)
+    if trainer.args.should_save:
+        trainer.save_model(folder / "final")
+
+
+def test_the_nodes_first_ranks_may_save_alone_into_one_other_folder(tmp_path):
+    spawn(4, save_elsewhere, tmp_path, nodes=2).ok()
+    assert (tmp_path / "final/model.safetensors").exists() and not (tmp_path / "final/earlier").exists()
+
+
 def train_then_save(folder):
     trainer = tiny.trainer(folder, trainer={"train_dataset": tiny.rows(4)}, save_strategy="no")
     trainer.train()
@@ -121,6 +158,33 @@ def end_a_worker(folder):
 
 def test_a_rank_can_still_end_its_own_workers(tmp_path):
     assert alone(end_a_worker, tmp_path) == 0
+
+
+def die_with_a_blocked_worker(folder):
+    rows = [row | {"text": str(row) * 2000} for row in tiny.rows(99)]  # a batch of them fills the pipe
+    trainer = tiny.trainer(folder, trainer={"train_dataset": rows}, dataloader_num_workers=1)
+    trainer.extra_columns = ("text",)
+    next(batches := iter(trainer.get_train_dataloader()))
+    (folder / "worker").write_text(str(multiprocessing.active_children()[0].pid))
+    time.sleep(0.5)
+    faults.kill()
+    batches.close()
+
+
+def test_a_worker_ends_with_its_rank(tmp_path):
+    spawn(1, die_with_a_blocked_worker, tmp_path, timeout=30)
+    worker, deadline = int((tmp_path / "worker").read_text()), time.monotonic() + 20
+    while (is_alive := is_running(worker)) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    if is_alive:
+        os.kill(worker, signal.SIGKILL)
+    assert not is_alive
+
+
+def is_running(pid):
+    with suppress(OSError):
+        return "zombie" not in Path(f"/proc/{pid}/status").read_text()
+    return False
 
 
 def without_flock(then=None, code=errno.ENOSYS):
@@ -207,3 +271,22 @@ def test_a_folder_that_cannot_rename_is_refused_before_step_1(train, tmp_path, r
     before = partial(mount_a_bucket, tmp_path / "out", renames_files)
     train(ranks=2, before=before).refused("cannot rename", "copy it to the bucket")
     assert not any(contents(tmp_path / "out").values())
+
+
+def short_lease():
+    lock.LEASE_SECONDS = 2
+
+
+@pytest.mark.parametrize("lacks_flock", ["the first", "the second"])
+def test_two_jobs_exclude_each_other_if_only_one_has_flock(train, tmp_path, lacks_flock):
+    pause = partial(faults.at_step, 3, partial(faults.pause, tmp_path))
+    first, second = (
+        (partial(without_flock, pause), short_lease) if lacks_flock == "the first" else (pause, without_flock)
+    )
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(train, before=first)
+        faults.wait_for(tmp_path / "paused")
+        intruder = train("--overwrite_output_dir --learning_rate 0.1", before=second)
+        (tmp_path / "go on").touch()
+    intruder.refused("Another job")
+    running.result().ok()

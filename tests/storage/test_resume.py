@@ -8,7 +8,7 @@ from functools import partial
 import pytest
 
 from tests.helpers import faults
-from tests.helpers.launch import history, read, results, script, weight_gap
+from tests.helpers.launch import history, read, results, script, slow, weight_gap
 from tools.events import read_events
 
 pytestmark = pytest.mark.cpu
@@ -157,7 +157,7 @@ def test_an_explicit_checkpoint_extends_a_finished_run_but_takes_no_other_change
     assert checkpoints(tmp_path) == [10, 12]
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGHUP, signal.SIGUSR1])
+@pytest.mark.parametrize("number", [signal.SIGINT, slow(signal.SIGHUP), signal.SIGUSR1])
 def test_other_signals_save_as_sigterm_does(command, unbroken, tmp_path, number):
     job = script(
         "glue", f"{command} {tmp_path}", 2, before=partial(faults.at_step, 5, partial(faults.send, number), 1)
@@ -196,7 +196,7 @@ def terminate_and_crawl():
     time.sleep(1)
 
 
-@pytest.mark.parametrize("step", [4, 12])
+@pytest.mark.parametrize("step", [4, slow(12)])
 def test_a_signal_in_a_long_evaluation_saves_and_the_restart_evaluates(command, tmp_path, step):
     command = f"{command} {tmp_path}/{{}} --per_device_eval_batch_size 1"
     command += " --load_best_model_at_end --save_strategy epoch"

@@ -16,11 +16,11 @@ WAYS_ON = ("--resume_from_checkpoint true", "--resume_from_checkpoint false")
 def test_a_mended_loss_is_another_run_and_the_refusal_says_what_to_do(flags, tmp_path):
     command = f"{flags('glue')} --do_train --max_steps 4 --save_steps 2 --output_dir {tmp_path}"
     (tmp_path / "helper.py").write_text("SCALE = 1")
-    imports = f"import sys\nsys.path.append({str(tmp_path)!r})\nimport helper\nimport utils_glue"
+    imports = f"import sys\nsys.path.append({str(tmp_path)!r})\nimport helper\nfrom utils_glue"
     copy = edited(
         "glue",
         tmp_path / "mine.py",
-        "import utils_glue",
+        "from utils_glue",
         imports,
         "losses.sum()",
         "helper.SCALE * losses.sum()",

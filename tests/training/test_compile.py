@@ -9,15 +9,18 @@ from tests.helpers.launch import alone
 
 
 @pytest.mark.parametrize(
-    ("task", "mode"),
+    ("task", "mode", "ranks"),
     [
-        pytest.param(task, mode, marks=() if (task, mode) == ("glue", "max-autotune") else pytest.mark.slow)
-        for task in ("glue", "qa", "clm")
-        for mode in MODES
+        ("glue", "max-autotune", 1),  # each rank compiles for half a minute
+        *(
+            pytest.param(task, mode, 2, marks=pytest.mark.slow)
+            for task in ("glue", "qa", "clm")
+            for mode in MODES
+        ),
     ],
 )
-def test_a_compiled_run_logs_what_an_eager_one_does(flags, tmp_path, task, mode):
-    check_compiled_run(flags, tmp_path, task, mode)
+def test_a_compiled_run_logs_what_an_eager_one_does(flags, tmp_path, task, mode, ranks):
+    check_compiled_run(flags, tmp_path, task, mode, ranks)
 
 
 def count_graphs(folder, mode, kind):

@@ -7,7 +7,7 @@ import safetensors.torch
 import transformers
 
 from tests.helpers import faults, tiny
-from tests.helpers.launch import read, results, script, weight_gap
+from tests.helpers.launch import read, results, script, slow, weight_gap
 
 pytestmark = pytest.mark.cpu
 RUN = (
@@ -17,7 +17,9 @@ RUN = (
 )
 
 
-@pytest.mark.parametrize(("task", "head"), [("glue", "classifier"), ("qa", "qa_outputs"), ("clm", "lora_B")])
+@pytest.mark.parametrize(
+    ("task", "head"), [("glue", "classifier"), slow("qa", "qa_outputs"), ("clm", "lora_B")]
+)
 def test_resume_best_model_and_reloading(flags, tmp_path, task, head):
     command = f"{flags(task, dropout=True)} {RUN} --output_dir {tmp_path}"
     script(task, f"{command}/whole", 2).ok()

@@ -81,7 +81,8 @@ def watch_batches(folder, kind, own_loss):
     trainer.passes.is_flat = False  # flat passes have less need to split
 
     def note(model, _, inputs):
-        seen.append((trainer.state.global_step, (inputs["input_ids"][:, 0] - 4).tolist()))
+        if trainer.is_in_train:  # and no probe's pass
+            seen.append((trainer.state.global_step, (inputs["input_ids"][:, 0] - 4).tolist()))
 
     trainer.model.register_forward_pre_hook(note, with_kwargs=True)
     trainer.train()

@@ -4,12 +4,14 @@ import json
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-import datasets
+import torch
 
 from utils_common import Trainer
 from utils_common.data.rows import Rows, column
 from utils_common.reporting.board import tag_of
+from utils_common.task.report import Outcome, write
 from utils_common.training.generation import Generator
+from utils_common.training.probes import generates_with_padding
 
 from .rows import QUESTION
 from .targets import Chat
@@ -33,17 +35,22 @@ def exact_match(generations: Sequence[str], references: Sequence[str]) -> dict[s
 
 class Answerer:
     def __init__(self, trainer: Trainer, chat: Chat, max_new_tokens: int) -> None:
-        self.trainer, self.chat, self.max_new_tokens = trainer, chat, max_new_tokens
-        self.generator = Generator(trainer)
-        self.latest: list[Answer] = []
+        self.trainer, self.chat, self.latest = trainer, chat, list[Answer]()
+        with trainer.probing():  # before the model is sharded or trained
+            pads = generates_with_padding(trainer.model)
+        end = chat.template.end if chat.template else None
+        limits = max_new_tokens, end, pads, trainer.is_fsdp_enabled
+        self.generator = Generator(trainer.args, chat.tokenizer, *limits)
 
     def answer(self, rows: Rows) -> list[Answer]:
-        notes = (
-            column(rows, QUESTION) if isinstance(rows, datasets.Dataset) else (row[QUESTION] for row in rows)
-        )
+        notes = column(rows, QUESTION) or (row[QUESTION] for row in rows)
         questions = [json.loads(note) for note in notes if note]
-        end = self.chat.template.end if self.chat.template else None
-        written = self.generator.run([question["ids"] for question in questions], self.max_new_tokens, end)
+        prompts, trainer = [question["ids"] for question in questions], self.trainer
+        # A compiler would make a graph for each length of the cache. A LoRA model's `generate` passes by the
+        # outer `forward`, which has accelerate's autocast.
+        eager, autocast = torch.compiler.set_stance("force_eager"), trainer.accelerator.autocast()
+        with eager, trainer.evaluating(prompts, "prompts"), autocast:
+            written = self.generator.run(trainer.model, prompts, trainer.stop)
         self.latest = [
             Answer(question["id"], question["prompt"], text, question["reference"], cut_off)
             for question, (text, cut_off) in zip(questions, written, strict=True)
@@ -56,30 +63,21 @@ class Answerer:
         return generations, [self.chat.answer_in(answer.reference or "") for answer in self.latest]
 
     def show(self, phase: str) -> None:
+        """Put the first of the latest answers into TensorBoard."""
         lines = [
-            (
-                answer.id,
-                _last_words(answer.prompt)[-500:],
-                answer.generation[:500],
-                (answer.reference or "")[:500],
-            )
-            for answer in self.latest[:ANSWERS_SHOWN]
+            (one.id, _last_words(one.prompt)[-500:], one.generation[:500], (one.reference or "")[:500])
+            for one in self.latest[:ANSWERS_SHOWN]
         ]
-        header = ("id", "prompt", "generation", "reference")
-        self.trainer.board.add_table(
-            tag_of(f"{phase}_generations"), header, lines, self.trainer.state.global_step
-        )
+        header, step = ("id", "prompt", "generation", "reference"), self.trainer.state.global_step
+        self.trainer.board.add_table(tag_of(f"{phase}_generations"), header, lines, step)
 
-    def write(self, phase: str) -> None:
-        rows = (
-            {key: value for key, value in one._asdict().items() if value is not None} for one in self.latest
-        )
-        self.trainer.output.write_lines(f"{phase}_predictions.jsonl", rows)
+    def lines(self) -> list[dict]:
+        return [{key: part for key, part in one._asdict().items() if part is not None} for one in self.latest]
 
     def predict(self, rows: Rows, score: Callable[[list[str], list[str]], dict[str, float]]) -> None:
         """Write the answers to the test data and, if each row has a reference, their scores."""
         answers = self.answer(rows)
-        self.write("predict")
+        write(self.trainer, "test", Outcome(self.lines()), {})
         self.show("predict")
         metrics: dict[str, float] = {"samples": len(answers)}
         if all(answer.reference is not None for answer in answers):

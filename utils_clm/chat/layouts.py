@@ -6,7 +6,7 @@ from itertools import islice
 
 from utils_common import UserError
 from utils_common.console import log
-from utils_common.data.cells import Row, as_name, column_key, is_blank, parsed
+from utils_common.data.cells import Row, column_key, is_blank, parsed
 from utils_common.data.sources import Source
 from utils_common.data.splits import row_key
 from utils_common.data.text_files import BadRows
@@ -50,10 +50,7 @@ def find_layout(
         layout = ChatLayout(text_column, None)
     if layout and layout.prompt not in (None, "instruction"):
         for name in set(INPUTS).intersection(row.cells) - {layout.prompt, layout.completion}:
-            log.warning(
-                f"The column {name!r} is not a part of the prompt. To join it, change edit_chat in the "
-                "script."
-            )
+            log.warning(f"The column {name!r} is not a part of the prompt. To join it, change edit_chat.")
     return layout
 
 
@@ -62,9 +59,8 @@ def _columns_of(row: Row) -> str:
 
 
 def _named_layout(row: Row, data_args: ClmDataArguments, is_test: bool) -> ChatLayout:
-    prompt, completion = (
-        column_key(name or "") for name in (data_args.prompt_column_name, data_args.completion_column_name)
-    )
+    prompt = column_key(data_args.prompt_column_name or "")
+    completion = column_key(data_args.completion_column_name or "")
     if not prompt and holds_turns(row.cells.get(completion)):
         return ChatLayout(None, completion)
     prompt = prompt or next((name for name in PAIRS if name in row.cells), "prompt")
@@ -77,9 +73,8 @@ def _named_layout(row: Row, data_args: ClmDataArguments, is_test: bool) -> ChatL
 
 def _usual_layout(row: Row, text_column: str | None, is_test: bool) -> ChatLayout | None:
     cells = row.cells
-    turns = next(
-        (name for name in cells if name in (*TURN_COLUMNS, text_column) and holds_turns(cells[name])), None
-    )
+    options = (name for name in cells if name in (*TURN_COLUMNS, text_column))
+    turns = next((name for name in options if holds_turns(cells[name])), None)
     beside = turns or next((name for name in COMPLETIONS if name in cells), None)
     if text_column and beside and beside != text_column:
         choice = f"For the conversations, give --completion_column_name {turns}." if turns else NAME_THEM
@@ -119,9 +114,8 @@ class Conversations:
 
     def row_keys(self) -> Iterator[str]:
         for row in self.rows(BadRows(self.skip_bad_rows)):
-            yield row_key(
-                *((one["role"], one["content"], one.get("tool_calls")) for one in row.cells["messages"])
-            )
+            messages = row.cells["messages"]
+            yield row_key(*((one["role"], one["content"], one.get("tool_calls")) for one in messages))
 
     def rows(self, bad_rows: BadRows) -> Iterator[Row]:
         return islice(self._good_rows(bad_rows), self.start, self.stop)
@@ -134,8 +128,7 @@ class Conversations:
             with bad_rows:
                 if media := next((name for name in MEDIA if row.cells.get(name)), None):
                     raise row.bad(f"it has an {media!r} column, and only text is supported")
-                name = str(row.number) if is_blank(row.cells.get("id")) else as_name(row.text("id"))
-                row.cells |= {"messages": self._messages(row), "tools": read_tools(row), "id": name}
+                row.cells |= {"messages": self._messages(row), "tools": read_tools(row), "id": row.id_in()}
                 yield row
 
     def _messages(self, row: Row) -> list[Message]:
@@ -145,9 +138,7 @@ class Conversations:
         else:
             asked, said = _prompt(row, prompt), self._completion(row, completion)
             # Preference data often has the whole conversation, prompt and all, as its completion.
-            is_whole = any(
-                (one["role"], one["content"]) == ("user", asked[-1]["content"]) for one in said[:-1]
-            )
+            is_whole = asked[-1]["content"] in (one["content"] for one in said[:-1] if one["role"] == "user")
             messages = said if is_whole else [*asked, *said]
         if not is_blank(row.cells.get("system")) and messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": row.text("system")})
@@ -174,22 +165,14 @@ def _prompt(row: Row, column: str) -> list[Message]:
     if column == "instruction":
         text = "\n\n".join([text, *(row.text(name) for name in INPUTS if not is_blank(row.cells.get(name)))])
         history = parsed(row.cells.get("history") or [])
-        if not isinstance(history, list) or not all(
-            isinstance(pair, list) and len(pair) == 2 for pair in history
-        ):
+        if not isinstance(history, list) or any(not isinstance(it, list) or len(it) != 2 for it in history):
             raise row.bad("'history' should be a list of pairs of an instruction and an answer")
         for question, answer in history:
-            earlier += [
-                {"role": "user", "content": str(question)},
-                {"role": "assistant", "content": str(answer)},
-            ]
+            earlier.append({"role": "user", "content": str(question)})
+            earlier.append({"role": "assistant", "content": str(answer)})
     return [*earlier, {"role": "user", "content": text}]
 
 
 def answer_places(messages: list[Message]) -> list[int]:
     """The turns that are trained on. A greeting that opens a conversation follows no prompt."""
-    return [
-        place
-        for place, message in enumerate(messages)
-        if place and message["role"] == "assistant" and message.get("weight", 1)
-    ]
+    return [n for n, one in enumerate(messages) if n and one["role"] == "assistant" and one.get("weight", 1)]

@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 
@@ -14,11 +14,12 @@ from utils_common import Cache, TrainingArguments, UserError, anatomy, lengths
 from utils_common.batching.streams import ResumableStream, Work
 from utils_common.collate import IGNORE
 from utils_common.console import log
-from utils_common.data.cells import Row
+from utils_common.data.cells import Row, as_number
 from utils_common.data.rows import NOTE, Rows, digest
 from utils_common.data.text_files import BadRow, BadRows
+from utils_common.task.rows import COUNT, TEXT
 
-from ..blocks import COUNT, TEXT, shuffle_seed, token_features
+from ..blocks import shuffle_seed, token_features
 from ..configs import choose_block_size
 from ..flags import ClmDataArguments
 from ..packing import UNIT
@@ -27,6 +28,7 @@ from .targets import NEEDS_TEMPLATE, Chat, choose_template
 
 LONGEST_BY_DEFAULT = 4096
 QUESTION = f"{NOTE}what to generate from"  # as JSON, with a conversation's first sequence
+NUMBERS = f"{NOTE}the numbers in its row"  # as JSON, for a loss that takes one of them
 
 
 def make_chat(
@@ -64,11 +66,8 @@ def make_chat_rows(
     encoder = _Encoder(corpus, edit, chat, size, anatomy.position_limit(config), generates)
     if data_args.streaming and split != "test":
         return ResumableStream(encoder.logged, shuffle_seed(split, args))
-    features = datasets.Features(
-        token_features(chat.tokenizer)
-        | {"rows": COUNT, UNIT: COUNT}
-        | ({QUESTION: TEXT} if generates else {})
-    )
+    notes = {UNIT: COUNT, NUMBERS: TEXT} | ({QUESTION: TEXT} if generates else {})
+    features = datasets.Features(token_features(chat.tokenizer) | {"rows": COUNT} | notes)
     table = cache.rows(_encoded, features, encoder=encoder)
     if not len(table):
         raise UserError(f"The {split} part of {corpus.source.name} has no good rows.")
@@ -126,16 +125,16 @@ class _Encoder:
             whole = self.chat.encode(cells["messages"], cells["tools"])
         except BadRow as error:
             raise BadRow(f"{row.place}: {error}") from None
-        kept: list[dict] = [
-            {name: values[: self.size] for name, values in sequence.items()} for sequence in whole
-        ]
+        kept: list[dict] = [{name: values[: self.size] for name, values in one.items()} for one in whole]
         kept = [sequence for sequence in kept if _targets(sequence)]
         if not kept:
             raise row.bad(f"no answer is left within its first {self.size} tokens (--block_size)")
         if missing := sum(len(_targets(one)) for one in whole) - sum(len(_targets(one)) for one in kept):
             lost.update(rows=1, targets=missing)
+        numbers = {name: as_number(one) for name, one in cells.items() if isinstance(one, str | int | float)}
+        note = json.dumps({name: number for name, number in numbers.items() if number is not None})
         for sequence in kept:
-            sequence |= {"rows": int(sequence is kept[0]), UNIT: row.number}
+            sequence |= {"rows": int(sequence is kept[0]), UNIT: row.number, NUMBERS: note}
             sequence |= {QUESTION: json.dumps(question) if sequence is kept[0] else ""} if question else {}
         return kept
 
@@ -151,12 +150,21 @@ class _Encoder:
                 reference = self.chat.as_text(written)
         ids = self.chat.prompt_ids(messages, tools)
         if self.positions and len(ids) >= self.positions:
-            raise BadRow(
-                f"the prompt has {len(ids):,} tokens, and fills the model's {self.positions:,} positions."
-            )
+            raise BadRow(f"the prompt has {len(ids):,} tokens, and fills all {self.positions:,} positions.")
         prompt = messages[0]["content"] if len(messages) == 1 else messages
         return {"id": cells["id"], "prompt": prompt, "reference": reference, "ids": ids}
 
 
 def _targets(sequence: dict) -> list[int]:
     return [label for label in sequence["labels"][1:] if label != IGNORE]
+
+
+def with_numbers(row: dict, names: Collection[str]) -> dict:
+    """Give each token of a conversation those of its row's numbers that are named and not there yet."""
+    row = dict(row)
+    numbers = json.loads(row.pop(NUMBERS))
+    for name in set(names) - row.keys():
+        if name not in numbers:
+            raise UserError(f"The loss takes {name!r}, and conversation {row[UNIT] + 1} has no number there.")
+        row[name] = [numbers[name]] * len(row["input_ids"])
+    return row

@@ -116,11 +116,8 @@ class Chat:
         if logits.softmax(-1)[end] > LEARNT_END:
             return []
         used = str(self.tokenizer.chat_template) + prompt + text
-        return [
-            number
-            for token, number in self.tokenizer.added_tokens_encoder.items()
-            if token.strip() and token in used
-        ]
+        added = self.tokenizer.added_tokens_encoder
+        return [number for token, number in added.items() if token.strip() and token in used]
 
 
 NEEDS_TEMPLATE = (

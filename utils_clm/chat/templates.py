@@ -41,9 +41,7 @@ class Template:
             self.opening = NO_THOUGHT if prompt.rstrip().endswith("<think>") else ""
             whole = self.render([*ASKED, _answer(self.opening + MARK)], None)
         except BadRow as error:
-            raise UserError(
-                f"Even for a single question, {error} Give another with --chat_template."
-            ) from None
+            raise UserError(f"Even for a single question, {error} Give another --chat_template.") from None
         if not whole.startswith(prompt) or MARK not in whole:
             raise UserError(
                 "This chat template does not write an answer after its own generation prompt, so there is "
@@ -52,13 +50,10 @@ class Template:
         self.lead, _, after = whole[len(prompt) :].partition(MARK)
         added = sorted(self.tokenizer.added_tokens_encoder, key=len, reverse=True)
         tag = TAG.match(after)
-        end = next(
-            (token for token in added if token.strip() and after.lstrip().startswith(token)), tag and tag[1]
-        )
+        ends = (token for token in added if token.strip() and after.lstrip().startswith(token))
+        end = next(ends, tag and tag[1])
         if not (end or self.tokenizer.eos_token):
-            raise UserError(
-                "Neither the chat template nor the tokenizer has a token that could end an answer."
-            )
+            raise UserError("Neither the chat template nor the tokenizer has a token to end an answer with.")
         self.end, self.trailer = (end, after.partition(end)[2]) if end else (self.tokenizer.eos_token, None)
 
     def render(self, messages: list[Message], tools: list | None, **options: Any) -> Any:
@@ -83,9 +78,7 @@ class Template:
         if not whole.startswith(before):  # Mistral's moves the system message to whichever turn is last
             before = self.render([*messages[:-1], _answer(MARK)], tools).rpartition(self.lead + MARK)[0]
         if not before or not whole.startswith(before):
-            hint = (
-                ", which ends in <think>, so an answer must start with its thinking" if self.opening else ""
-            )
+            hint = ", which ends in <think>, so an answer must start with its thinking" * bool(self.opening)
             raise BadRow(f"the chat template does not write this answer after its generation prompt{hint}.")
         text = whole[len(before) :]
         return prompt, text + self.end if self.trailer is None else text.removesuffix(self.trailer)
@@ -95,10 +88,7 @@ class Template:
         call = {"id": "call00001", "type": "function", "function": {"name": "f", "arguments": {}}}
         with suppress(BadRow):
             _, text = self.turn([*ASKED, _answer(self.opening) | {"tool_calls": [call]}], None)
-            return {
-                self.end,
-                *(token for token in self.tokenizer.added_tokens_encoder if text.endswith(token)),
-            }
+            return {self.end, *(one for one in self.tokenizer.added_tokens_encoder if text.endswith(one))}
         return {self.end}
 
     def require_whole(self, messages: list[Message], tools: list | None) -> None:
@@ -111,14 +101,10 @@ class Template:
             return made
 
         marked = [_marked(message, partial(mark, place)) for place, message in enumerate(messages)]
-        named = [
-            tool | {"function": tool["function"] | {"name": mark(0, "the tools")}} for tool in tools or ()
-        ]
+        named = [one | {"function": one["function"] | {"name": mark(0, "the tools")}} for one in tools or ()]
         if (shape := str([message["role"] for message in messages]) + str(parts)) in self._checked:
             return
-        answers = [
-            place for place, message in enumerate(messages) if place and message["role"] == "assistant"
-        ]
+        answers = [place for place, one in enumerate(messages) if place and one["role"] == "assistant"]
         texts = {place: "".join(self.turn(marked[: place + 1], named or None)) for place in answers}
         if messages[-1]["role"] != "assistant":
             texts[len(messages)] = self.prompt(marked, named or None)
@@ -138,9 +124,8 @@ class Template:
 @cache
 def _dated(source: str) -> str:
     """transformers lets no function into a template, so its calls for the date are replaced in its text."""
-    return re.sub(
-        r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""", lambda call: repr(DATE.strftime(call[2])), source
-    )
+    call = r"""strftime_now\(\s*(["'])(.*?)\1\s*\)"""
+    return re.sub(call, lambda found: repr(DATE.strftime(found[2])), source)
 
 
 def _answer(content: str) -> Message:
@@ -152,11 +137,8 @@ def _marked(message: Message, mark: Callable[[str], str]) -> Message:
     role, content = message["role"], message["content"]
     made = message | {key: mark("the reasoning") for key in REASONING if message.get(key)}
     if content.strip():
-        thought = (
-            f"<think>\n{mark('the reasoning')}</think>"
-            if role == "assistant" and "</think>" in content
-            else ""
-        )
+        thinks = role == "assistant" and "</think>" in content
+        thought = f"<think>\n{mark('the reasoning')}</think>" if thinks else ""
         made["content"] = thought + mark(f"the text of a message from the {role}")
     if "tool_calls" in message:
         made["tool_calls"] = [

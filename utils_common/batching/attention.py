@@ -40,9 +40,7 @@ def _attention(
     **keywords: Any,
 ) -> tuple[Tensor, None]:
     if (plan := keywords.get(flat.IN_USE)) is not None:
-        query, key, value = (
-            plan.padded(part.transpose(1, 2)).transpose(1, 2) for part in (query, key, value)
-        )
+        query, key, value = (plan.padded(one.transpose(1, 2)).transpose(1, 2) for one in (query, key, value))
     # Under a mask, transformers repeats the heads itself.
     if takes_groups and not takes_groups(query) and use_gqa_in_sdpa(attention_mask, key, value):
         key, value = (repeat_kv(part, query.shape[1] // part.shape[1]) for part in (key, value))

@@ -73,10 +73,8 @@ def _unflatten(layer: nn.Module, arguments: tuple, keywords: dict, output: Tenso
 
 def layers_of(model: PreTrainedModel) -> nn.ModuleList | None:
     count = getattr(model.config, "num_hidden_layers", None)
-    stacks = [
-        part for part in model.base_model.modules() if isinstance(part, nn.ModuleList) and len(part) == count
-    ]
-    return stacks[0] if stacks and count else None
+    lists = [part for part in model.base_model.modules() if isinstance(part, nn.ModuleList)]
+    return next((layers for layers in lists if count and len(layers) == count), None)
 
 
 def is_installed(layers: nn.ModuleList) -> bool:

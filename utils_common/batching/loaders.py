@@ -2,8 +2,8 @@
 
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, count, islice, pairwise
 from typing import NamedTuple
@@ -69,24 +69,30 @@ class Buckets:
 
 
 @dataclass
-class _Maker(torch.utils.data.Dataset):
-    dataset: Rows
-    collate: Callable[[list], Mapping]
+class Maker(torch.utils.data.Dataset):
+    """Makes the batches that are ordered, in a worker if there are any."""
+
+    collator: Callable[[list], Mapping]
+    complete_row: Callable
+    per_token: Collection[str]
     buckets: Buckets | None
-    trims: bool
+    trims: bool = False
+    dataset: Rows = None  # None for a stream
 
     def __getitem__(self, orders: list[Order]) -> list[Batch]:
         return [self._batch(order) for order in orders]
 
+    def collate(self, batch: list) -> Inputs:
+        inputs = dict(self.collator([self.complete_row(row) for row in batch]))
+        return trim(inputs, self.per_token) if self.trims else inputs
+
     def _batch(self, order: Order) -> Batch:
         reseed(*order.seed)  # for random augmentation or masking
-        inputs = dict(self.collate(order.rows or rows.fetch(self.dataset, order.numbers)))
-        if self.trims:
-            inputs = trim(inputs)
+        inputs = self.collate(order.rows or rows.fetch(self.dataset, order.numbers))
         is_usual = not self.buckets or len(order.numbers) == self.buckets.rows
         if self.buckets and "attention_mask" in inputs and getattr(inputs.get("input_ids"), "ndim", 0) == 2:
             wider = [width for width in self.buckets.widths if width >= inputs["input_ids"].shape[1]]
-            inputs = widen(inputs, wider[0], self.buckets.pad_token_id) if wider else inputs
+            inputs = widen(inputs, self.per_token, wider[0], self.buckets.pad_token_id) if wider else inputs
             is_usual &= bool(wider)
         return Batch(inputs, order.numbers, order.is_filler, order.digest, is_usual)
 
@@ -97,20 +103,13 @@ def _as_is(batches: list[Batch]) -> list[Batch]:
 
 class Loader:
     def __init__(
-        self,
-        dataset: Rows,
-        collate: Callable[[list], Mapping],
-        args: TrainingArguments,
-        buckets: Buckets | None,
-        can_share: Callable[[list], bool] | None = None,
+        self, dataset: Rows, maker: Maker, args: TrainingArguments, can_share: Callable | None
     ) -> None:
         """`can_share` says whether rows may be in one batch, for a model that does not take just any."""
         self.dataset, self.args, self.can_share = dataset, args, can_share
         self.size = rows.size(dataset)
         self.lengths = None if rows.is_stream(dataset) else rows.lengths(dataset)
-        self.maker = _Maker(
-            None if self.lengths is None else dataset, collate, buckets, trims=can_share is not None
-        )
+        self.maker = replace(maker, dataset=None if self.lengths is None else dataset, trims=bool(can_share))
         self.seed = args.seed_for_data
 
     def _load(self, plan: Iterator[list[Order]]) -> Iterator[list[Batch]]:

@@ -1,5 +1,6 @@
 """A stream that can go on from a saved place, without preprocessing what came before it."""
 
+import random
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
@@ -7,7 +8,6 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from transformers import set_seed
 
 from .batches import chunks
 
@@ -19,7 +19,11 @@ Work = Callable[[], list[dict]]
 
 def reseed(*numbers: int) -> None:
     """Seed Python, NumPy and torch from a place in the run, so that no RNG state needs saving."""
-    set_seed(int(np.random.SeedSequence(numbers).generate_state(1)[0]))
+    seed = int(np.random.SeedSequence(numbers).generate_state(1)[0])
+    random.seed(seed)
+    np.random.seed(seed)
+    # Seeding a device that is not there takes torch milliseconds, and this comes before each batch.
+    (torch if torch.accelerator.is_available() else torch.default_generator).manual_seed(seed)
 
 
 def _all_but_first(results: Iterable[dict], skip: int) -> Iterator[dict]:
@@ -58,10 +62,10 @@ class ResumableStream(torch.utils.data.IterableDataset):
     def from_row(self, row: int, mark: Mark) -> Iterator[dict]:
         rows = self.assemble(self._results(mark), mark.group * SHUFFLE_ROWS * self.row_size - mark.before)
         if self.seed is not None:
-            random = np.random.default_rng([self.seed, self.epoch])
+            order = np.random.default_rng([self.seed, self.epoch])
             for _ in range(mark.group):
-                random.permutation(SHUFFLE_ROWS)
-            rows = (group[n] for group in chunks(rows, SHUFFLE_ROWS) for n in random.permutation(len(group)))
+                order.permutation(SHUFFLE_ROWS)
+            rows = (group[n] for group in chunks(rows, SHUFFLE_ROWS) for n in order.permutation(len(group)))
         return islice(rows, row - mark.group * SHUFFLE_ROWS, None)
 
     def _results(self, mark: Mark) -> Iterator[dict]:

@@ -1,12 +1,12 @@
 """The name of a cached table: a digest of the content, the settings and the code that went into it."""
 
-import dataclasses
 import functools
 import inspect
 import io
 import json
 import sys
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import fields, is_dataclass
 from pathlib import Path
 from types import FunctionType
 
@@ -44,16 +44,11 @@ def _describe(value: object) -> object:
         return fingerprint if fingerprint.startswith(AS_CACHED) else rows.content_digest(value)
     if isinstance(value, functools.partial):
         return [value.func, value.args, value.keywords]
-    if dataclasses.is_dataclass(value) and not callable(value):
-        return [
-            type(value).__name__,
-            {field.name: getattr(value, field.name) for field in dataclasses.fields(value)},
-        ]
+    if is_dataclass(value) and not callable(value):
+        return [type(value).__name__, {one.name: getattr(value, one.name) for one in fields(value)}]
     modules: set[str] = set()
-    return [
-        _hash(value, modules),
-        {name: [code, _data_of(name)] for name, code in modules_behind(modules).items()},
-    ]
+    digest = _hash(value, modules)
+    return [digest, {name: [code, _data_of(name)] for name, code in modules_behind(modules).items()}]
 
 
 def _data_of(module: str) -> dict[str, str]:
@@ -102,11 +97,6 @@ def _hash(value: object, modules: set[str]) -> str:
 def _tokenizer_digest(tokenizer: transformers.PreTrainedTokenizerFast) -> str:
     # Each call leaves its truncation and padding behind, so a used tokenizer would look new.
     backend = json.loads(tokenizer.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
-    options = (
-        "model_input_names",
-        "truncation_side",
-        "special_tokens_map",
-        "split_special_tokens",
-        "chat_template",
-    )
+    options = ["model_input_names", "truncation_side", "chat_template"]
+    options += ["special_tokens_map", "split_special_tokens"]
     return rows.digest([backend, *(str(getattr(tokenizer, option)) for option in options)])

@@ -12,6 +12,8 @@ from typing import Any
 from .text_files import MAX_ROW_CHARACTERS, BadRow
 
 NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
+# A list as NumPy prints it. Python would read its texts as one.
+WITHOUT_COMMAS = re.compile(r"""\s*\[\s*('[^']*'|"[^"]*"|\d+)(\s+('[^']*'|"[^"]*"|\d+))+\s*\]\s*""")
 LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -43,7 +45,7 @@ def as_name(value: object) -> str:
 
 def parsed(value: object) -> object:
     """A table's cell may hold a whole list or object, written as JSON or by pandas."""
-    if isinstance(value, str) and re.match(r"\s*[\[{]", value):
+    if isinstance(value, str) and re.match(r"\s*[\[{]", value) and not WITHOUT_COMMAS.fullmatch(value):
         for parse in (json.loads, ast.literal_eval):
             with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
                 return parse(value.strip())
@@ -60,6 +62,10 @@ class Row:
     @property
     def line_or_place(self) -> int:
         return self.line or self.number + 1
+
+    def id_in(self, column: str | None = "id") -> str:
+        """The row's id or, if it has none, its number."""
+        return str(self.number) if is_blank(self.cells.get(column or "")) else as_name(self.text(str(column)))
 
     def bad(self, cause: str) -> BadRow:
         return BadRow(f"{self.place}: {cause}.")
@@ -80,3 +86,9 @@ class Row:
         if not text.isascii() and LONE_SURROGATE.search(text):
             raise self.bad(f"{column!r} holds half of a \\u escape pair")
         return text
+
+    def texts(self, column: str) -> list[str]:
+        """A cell that holds a list of texts, also where a table has it written out."""
+        if not isinstance(items := parsed(self.cells.get(column)), list):
+            raise self.bad(f"{column!r} should be a list, as JSON writes one")
+        return [Row(self.place, {column: item}).text(column, may_be_blank=True) for item in items]

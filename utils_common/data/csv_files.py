@@ -88,9 +88,8 @@ def table_rows(
         elif fault := _misfit(names, cells, delimiter):
             bad_rows.report(BadRow(f"{file}, line {line}: {fault}"))
         else:
-            yield Row(
-                f"{file}, line {line}", {name: cells[place] for name, place in kept.items()}, number, line
-            )
+            row = {name: cells[place] for name, place in kept.items()}
+            yield Row(f"{file}, line {line}", row, number, line)
 
 
 def _is_empty(cells: list[str]) -> bool:
@@ -117,9 +116,7 @@ def _split(line: str, delimiter: str, quotechar: str) -> list[str]:
     return next(csv.reader([line.rstrip("\n")], **options), [])
 
 
-def find_header(
-    lines: list[str], delimiters: list[str], known: Collection[str], quotechar: str
-) -> tuple[int, str]:
+def find_header(lines: list[str], delimiters: list[str], known: Collection, quotechar: str) -> tuple:
     """The header's index among the lines, and its delimiter."""
 
     def width(cells: list[str]) -> int:
@@ -144,9 +141,8 @@ def find_header(
 
 def _records(path: Path, encoding: str, start: int, delimiter: str, quotechar: str, spaced: bool) -> Records:
     lines = islice(read_whole_lines(path, encoding), start, None)
-    reader = csv.reader(
-        lines, delimiter=delimiter, skipinitialspace=spaced, strict=True, **_quoting(quotechar)
-    )
+    options = {"delimiter": delimiter, "skipinitialspace": spaced, **_quoting(quotechar)}
+    reader = csv.reader(lines, strict=True, **options)
     while True:
         line = start + reader.line_num + 1
         try:
@@ -179,8 +175,8 @@ def _uses_quoting(path: Path, records: Callable[[str], Records], width: int) -> 
         return fits[False], fits.total()
 
     def has_stray_quote(cells: list[str] | BadRow) -> bool:
-        return isinstance(cells, BadRow) or not all(
-            WELL_QUOTED.fullmatch(cell) for cell in cells if '"' in cell
+        return isinstance(cells, BadRow) or any(
+            '"' in one and not WELL_QUOTED.fullmatch(one) for one in cells
         )
 
     stray = next((line for line, cells in records("") if has_stray_quote(cells)), None)

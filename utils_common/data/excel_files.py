@@ -23,7 +23,7 @@ def read_excel(path: Path, layout: Layout, known: Collection[str], bad_rows: Bad
         with zipfile.ZipFile(path) as archive:
             if sum(part.file_size for part in archive.infolist()) > MAX_UNPACKED_BYTES:
                 raise UserError(
-                    f"{path}: a workbook may hold {MAX_UNPACKED_BYTES:,} bytes unpacked. Save it as CSV."
+                    f"{path}: a workbook may hold {MAX_UNPACKED_BYTES:,} bytes unpacked. Use CSV."
                 )
         book = openpyxl.load_workbook(path, read_only=True, data_only=True)
     except (zipfile.BadZipFile, KeyError, OSError, SyntaxError) as error:
@@ -31,10 +31,8 @@ def read_excel(path: Path, layout: Layout, known: Collection[str], bad_rows: Bad
     with closing(book):
         lines = _lines(book[_sheet_name(path, book, layout.sheet)])
         top = list(islice(lines, HEADER_SEARCH_LINES))
-        written = [
-            "\t".join(" ".join(cell.split()) for cell in cells)
-            for cells in _padded(top, max(map(len, top), default=0))
-        ]
+        padded = _padded(top, max(map(len, top), default=0))
+        written = ["\t".join(" ".join(cell.split()) for cell in cells) for cells in padded]
         start = 0 if layout.column_names or not top else find_header(written, ["\t"], known, "")[0] + 1
         names = checked_names(path, [column_key(name) for name in layout.column_names or top[start - 1]])
         records = enumerate(_padded(chain(top[start:], lines), len(names)), start=start + 1)

@@ -15,9 +15,7 @@ MAX_WHOLE_CHARACTERS = 500_000_000  # once parsed, that takes several GB on ever
 
 def read_json(path: Path, encoding: str, bad_rows: BadRows) -> Iterator[Row]:
     if _has_a_row_a_line(path, encoding):
-        lines = (
-            (at, line) for at, line in enumerate(read_whole_lines(path, encoding), start=1) if line.strip()
-        )
+        lines = ((at, line) for at, line in enumerate(read_whole_lines(path, encoding), 1) if line.strip())
         for number, (at, line) in enumerate(lines):
             with bad_rows:
                 yield as_row(f"{path}, line {at}", _parse(line, path, at), number, at)
@@ -71,17 +69,11 @@ def _parse(text: str, path: Path, first_line: int) -> object:
     except RecursionError:
         raise too_deep from None
     except ValueError as error:
-        line = first_line + getattr(error, "lineno", 1) - 1
-        raise BadRow(
-            f"{path}, line {line}: this is not valid JSON ({getattr(error, 'msg', error)})."
-        ) from None
-    level = [value]
+        line, cause = first_line + getattr(error, "lineno", 1) - 1, getattr(error, "msg", error)
+        raise BadRow(f"{path}, line {line}: this is not valid JSON ({cause}).") from None
+    level = [value] if isinstance(value, dict | list) else []
     for _ in range(MAX_NESTING):
-        children = (
-            item.values() if isinstance(item, dict) else item
-            for item in level
-            if isinstance(item, dict | list)
-        )
+        children = (item.values() if isinstance(item, dict) else item for item in level)
         level = [child for group in children for child in group if isinstance(child, dict | list)]
         if not level:
             return value

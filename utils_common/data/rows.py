@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Collection, Iterable, Mapping
 from itertools import islice
+from operator import length_hint
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -30,6 +31,11 @@ def size(dataset: Rows) -> int | None:
         return len(dataset)
     except TypeError:
         return None
+
+
+def first_of(data: Rows) -> Rows:
+    """The first of several named data sets, or else the one that is given."""
+    return next(iter(data.values())) if isinstance(data, dict) else data
 
 
 def fetch(dataset: Rows, numbers: Iterable[int]) -> list:
@@ -86,15 +92,24 @@ def lengths(dataset: Rows) -> np.ndarray:
     return np.zeros(len(dataset), dtype=int)
 
 
+def per_token_columns(dataset: Rows) -> set[str]:
+    """Find the columns that are as long as the tokens in both the shortest row and a longer one."""
+    sizes = lengths(dataset)
+    if not len(sizes) or sizes.min() == sizes.max():
+        return set()
+    ends = fetch(dataset, [int(sizes.argmin()), int(sizes.argmax())])
+    fitting = ({name for name, cell in row.items() if length_hint(cell) == length(row)} for row in ends)
+    return set.intersection(*fitting)
+
+
 def some_row_ends_in(dataset: Rows, token: int) -> bool:
     """A data set that computes its rows, or streams them, is not read."""
     if isinstance(dataset, dict):
         return any(some_row_ends_in(part, token) for part in dataset.values())
     if isinstance(dataset, datasets.Dataset) and "input_ids" in dataset.column_names:
         return any(ids[-1] == token for ids in dataset["input_ids"] if len(ids))
-    return isinstance(dataset, list | tuple) and any(
-        row["input_ids"][-1] == token for row in dataset if length(row)
-    )
+    listed = dataset if isinstance(dataset, list | tuple) else ()
+    return any(row["input_ids"][-1] == token for row in listed if length(row))
 
 
 def digest(value: object) -> str:
@@ -134,9 +149,7 @@ def _hash_column(hasher: xxhash.xxh3_64, column: pa.Array) -> None:
     if pa.types.is_list(column.type) or pa.types.is_large_list(column.type):
         _hash_column(hasher, pc.list_value_length(column))
         _hash_column(hasher, column.flatten())
-    elif (
-        pa.types.is_primitive(column.type) and not pa.types.is_temporal(column.type) and not column.null_count
-    ):
+    elif pa.types.is_primitive(column.type) and not (pa.types.is_temporal(column.type) or column.null_count):
         hasher.update(column.to_numpy(zero_copy_only=False).tobytes())
     else:
         hasher.update(repr(column.to_pylist()).encode())
@@ -152,6 +165,5 @@ def fingerprint(dataset: Rows, computed_rows: int = 16) -> str:
     is_stored = isinstance(dataset, datasets.Dataset | list)  # another kind may load a file for each row
     count = DIGEST_ROWS if is_stored else computed_rows
     numbers = np.linspace(0, len(dataset) - 1, min(count, len(dataset)), dtype=int).tolist()
-    return digest(
-        [len(dataset), *(digest(fetch(dataset, numbers[i : i + 64])) for i in range(0, len(numbers), 64))]
-    )
+    parts = [digest(fetch(dataset, numbers[i : i + 64])) for i in range(0, len(numbers), 64)]
+    return digest([len(dataset), *parts])

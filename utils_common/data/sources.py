@@ -56,9 +56,8 @@ class Source:
             return digests[0] if len(digests) == 1 else rows.digest(digests)
         if isinstance(self.dataset, datasets.Dataset):
             return private.fingerprint(self.dataset)
-        return rows.digest(
-            [self.dataset.info.dataset_name, self.dataset.config_name, str(self.dataset.split)]
-        )
+        stream = self.dataset
+        return rows.digest([stream.info.dataset_name, stream.config_name, str(stream.split)])
 
     def record(self, split: str, args: TrainingArguments) -> None:
         """Make this content a part of the run's identity and its record."""
@@ -130,9 +129,7 @@ class Source:
         if path in self._read_as and (stamp := _stamp(path)) != self._read_as[path][0]:
             digest = self._read_as[path][1]
             if stamp is None or rows.file_digest(path) != digest:
-                raise UserError(
-                    f"{path} has changed since this run began. Put it back to go on, or start anew."
-                )
+                raise UserError(f"{path} has changed since this run began. Put it back, or start anew.")
             self._read_as[path] = stamp, digest  # it was only touched
 
 
@@ -164,10 +161,8 @@ def layout_of(data_args: DataArguments) -> Layout:
     quotechar = "" if data_args.quotechar in ("none", "None") else data_args.quotechar
     if quotechar and (len(quotechar) != 1 or quotechar.isspace() or quotechar in (delimiter or ",;|")):
         raise UserError("--quotechar takes one character that is no delimiter, or `none`.")
-    names = split_commas(data_args.column_names)
-    return Layout(
-        data_args.encoding, delimiter, tuple(names) if names else None, quotechar, data_args.sheet_name
-    )
+    names = tuple(split_commas(data_args.column_names) or ()) or None
+    return Layout(data_args.encoding, delimiter, names, quotechar, data_args.sheet_name)
 
 
 def file_source(name: str | Path, layout: Layout) -> Source:
@@ -196,26 +191,20 @@ def open_dataset(
         log.warning(f"{short} means {name} on the hub. For the folder of that name, write ./{short}.")
     folder = Path(name).expanduser()
     if (folder / "dataset_dict.json").is_file():
-        return {
-            split: _saved_source(folder / split)
-            for split in json.loads((folder / "dataset_dict.json").read_bytes())["splits"]
-        }
+        names = json.loads((folder / "dataset_dict.json").read_bytes())["splits"]
+        return {split: _saved_source(folder / split) for split in names}
     if (folder / "state.json").is_file():
         return {"train": _saved_source(folder)}
     try:
         if folder.is_dir():  # `datasets` says which files make a split; our reader keeps their cells as text
-            return {
-                split: Source(f"{name} ({split})", paths, layout_of(data_args))
-                for split, paths in files_by_split(folder, config, model_args.cache_dir).items()
-            }
+            found, layout = files_by_split(folder, config, model_args.cache_dir), layout_of(data_args)
+            return {split: Source(f"{name} ({split})", paths, layout) for split, paths in found.items()}
         commit = _commit(name, data_args.dataset_revision, model_args.token)
         options = {"cache_dir": model_args.cache_dir, "token": model_args.token, "streaming": streaming}
         parts = datasets.load_dataset(name, config, revision=commit or data_args.dataset_revision, **options)
     except (OSError, ValueError) as error:
         raise UserError(f"Cannot load the data set {name}: {error}") from None
-    return {
-        split: Source(f"{name} ({split})", dataset=dataset, commit=commit) for split, dataset in parts.items()
-    }
+    return {split: Source(f"{name} ({split})", dataset=parts[split], commit=commit) for split in parts}
 
 
 def hub_name(name: str) -> str:
@@ -249,10 +238,7 @@ def find_source(split: str, data_args: DataArguments, dataset: dict[str, Source]
 
 
 def find_sources(
-    data_args: DataArguments,
-    args: TrainingArguments,
-    dataset: dict[str, Source],
-    may_lack: Collection[str] = (),
+    data_args: DataArguments, args: TrainingArguments, dataset: dict[str, Source], may_lack: Collection[str]
 ) -> dict[str, Source]:
     """The source of each split that this run needs, and of no other."""
     sources: dict[str, Source] = {}
@@ -273,8 +259,3 @@ def find_sources(
 def row_limit(split: str, data_args: DataArguments) -> int | None:
     """--max_train_samples, --max_eval_samples or --max_predict_samples."""
     return getattr(data_args, f"max_{splits.phase_of(split)}_samples")
-
-
-def first_rows(table: datasets.Dataset, split: str, data_args: DataArguments) -> datasets.Dataset:
-    limit = row_limit(split, data_args)
-    return table if limit is None else rows.head(table, limit)

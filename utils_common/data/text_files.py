@@ -79,7 +79,5 @@ def read_lines(path: Path, encoding: str, limit: int = MAX_ROW_CHARACTERS) -> It
 def read_whole_lines(path: Path, encoding: str) -> Iterator[str]:
     for number, line in enumerate(read_lines(path, encoding, MAX_ROW_CHARACTERS + 2), start=1):
         if len(line) > MAX_ROW_CHARACTERS + 1:
-            raise UserError(
-                f"{path}, line {number}: a row may hold {MAX_ROW_CHARACTERS:,} characters. Split it."
-            )
+            raise UserError(f"{path}, line {number}: a row may hold {MAX_ROW_CHARACTERS:,} characters.")
         yield line

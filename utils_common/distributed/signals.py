@@ -71,13 +71,15 @@ def held_back() -> Iterator[None]:
 
 
 def obey_only(rank_pid: int, worker_id: int) -> None:
-    """Let a loader's worker be stopped by its rank alone.
+    """Let a loader's worker be stopped by its rank alone, or by that rank's end.
 
     Slurm and terminals signal every process, and the death of a worker would abort its rank's last save.
     """
 
+    parent = os.getppid()
+
     def listen() -> None:
-        while signal.sigwaitinfo(STOPPING).si_pid != rank_pid:
+        while os.getppid() == parent and getattr(signal.sigtimedwait(STOPPING, 1), "si_pid", 0) != rank_pid:
             pass
         os._exit(0)
 

@@ -61,17 +61,10 @@ class Watchdog:
     def explain(self, error: BaseException) -> Exception | None:
         """Tell the other ranks of `error`. If it only shows that one has failed, return that cause."""
         self.sound_alarm(error)
-        lost_contact = (
-            type(error) is not RankFailure
-            and isinstance(error, RuntimeError)
-            and LOST_CONTACT.search(str(error))
-        )
-        if (
-            lost_contact
-            and self.alarm
-            and self.alarm.rank != self.rank
-            and not LOST_CONTACT.search(self.alarm.cause)
-        ):
+        is_own = isinstance(error, RuntimeError) and type(error) is not RankFailure
+        lost_contact = is_own and LOST_CONTACT.search(str(error))
+        is_elsewhere = self.alarm and self.alarm.rank != self.rank
+        if lost_contact and is_elsewhere and self.alarm and not LOST_CONTACT.search(self.alarm.cause):
             return UserError(self.alarm.cause) if self.alarm.is_mistake else RankFailure(self.alarm.cause)
         report = self._roll_call()  # which also keeps the store up until the others have heard
         if lost_contact and report:

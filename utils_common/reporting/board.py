@@ -18,6 +18,7 @@ from ..distributed import ranks
 from ..storage import files, lock, owned
 
 CELL_WIDTH = 60
+PUNCTUATION = r"[!-/:-@\[-`{-~]"
 EVENTS = "events.out.tfevents"
 
 
@@ -31,9 +32,7 @@ def tag_of(key: str) -> str:
 def as_text(value: object) -> str:
     """Escape all that Markdown or HTML could act on. Long lines would squeeze the other columns."""
     lines = textwrap.wrap(str(value), CELL_WIDTH)
-    return "<br>".join(
-        re.sub(r"[!-/:-@\[-`{-~]", lambda match: f"&#{ord(match[0])};", line) for line in lines
-    )
+    return "<br>".join(re.sub(PUNCTUATION, lambda match: f"&#{ord(match[0])};", line) for line in lines)
 
 
 class Board:
@@ -61,13 +60,9 @@ class Board:
             path.unlink()
 
     def add_scalars(self, scalars: dict[str, float], step: int) -> None:
-        self._add(
-            [summary.scalar(tag, value) for tag, value in scalars.items() if isinstance(value, Real)], step
-        )
+        self._add([summary.scalar(tag, one) for tag, one in scalars.items() if isinstance(one, Real)], step)
 
-    def add_table(
-        self, tag: str, header: Sequence[object], lines: Iterable[Sequence[object]], step: int
-    ) -> None:
+    def add_table(self, tag: str, header: Sequence, lines: Iterable[Sequence], step: int) -> None:
         table = [[as_text(cell) for cell in line] for line in (header, *lines)]
         table.insert(1, ["---"] * len(header))
         self._add([summary.text(tag, "\n".join(f"| {' | '.join(line)} |" for line in table))], step)

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterable, Mapping
+from numbers import Real
 from pathlib import Path
 
 import torch
@@ -18,7 +19,7 @@ from .board import as_text
 from .hub import is_local
 
 LABELS_SHOWN = 100
-COUNTS = ("_samples", "_tokens", "_total")
+COUNTS = "_samples|_tokens|_total"
 SETTINGS = (
     *("learning_rate", "global_batch_size", "num_train_epochs", "max_steps", "optim", "lr_scheduler_type"),
     *("warmup_steps", "weight_decay", "max_grad_norm", "label_smoothing_factor", "mixed_precision", "seed"),
@@ -62,9 +63,7 @@ def write(
     }
     settings = {key: getattr(args, key) for key in SETTINGS}
     settings.pop("max_steps" if args.max_steps < 0 else "num_train_epochs")
-    settings |= {
-        key: value for key, value in flags.items() if flags.get("use_peft") and key.startswith("lora_")
-    }
+    settings |= {key: flags[key] for key in flags if flags.get("use_peft") and key.startswith("lora_")}
     snippet = snippets.usage(model, task, hub_id, length)
     parts = [
         f"---\n{yaml.safe_dump({key: value for key, value in header.items() if value}, sort_keys=False)}---",
@@ -119,19 +118,11 @@ def _index(scores: dict, task: str | None, flags: Mapping, given: Mapping) -> li
         data_id, data_name = _data(flags, given, split)
         if limit := flags.get(f"max_{phase}samples"):
             data_name += f", the first {limit:,} rows"
-        metrics = [
-            {"type": key.removeprefix(phase), "value": float(value)}
-            for key, value in scores.items()
-            if key.startswith(phase)
-            and not any(word in key for word in COUNTS)
-            and isinstance(value, int | float)
-            and math.isfinite(value)
-        ]
+        ours = {key: scores[key] for key in scores if key.startswith(phase) and not re.search(COUNTS, key)}
+        finite = {key: one for key, one in ours.items() if isinstance(one, Real) and math.isfinite(one)}
+        metrics = [{"type": key.removeprefix(phase), "value": float(value)} for key, value in finite.items()]
         if metrics:
-            dataset = {
-                "type": data_id or "custom",
-                "name": data_name,
-                "split": flags.get(f"{split}_split_name") or split,
-            }
+            split_name = flags.get(f"{split}_split_name") or split
+            dataset = {"type": data_id or "custom", "name": data_name, "split": split_name}
             results.append({"task": {"type": task or "other"}, "dataset": dataset, "metrics": metrics})
     return results

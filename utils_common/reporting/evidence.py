@@ -1,54 +1,87 @@
 """What each row gave in a final evaluation. Intervals and comparisons are computed from this alone."""
 
 import json
-from dataclasses import dataclass, field, replace
+import math
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from ..data import splits
 from ..errors import UserError
 from ..storage import files
+from .intervals import Measure, Ratio, Resampled, Share
 
-FORMAT = 1
+FORMAT = 2
+KINDS = {kind.__name__: kind for kind in (Share, Ratio, Resampled)}
 
 
 @dataclass
 class Evidence:
-    """Every task's `columns` have `key`, which stands for a row's content, `id`, `score` and `output`."""
-
     task: str
-    split: str
-    columns: dict[str, list]
-    facts: dict = field(default_factory=dict)  # what else the task needs to compute its metrics
-    metrics: list[str] = field(default_factory=list)  # those whose reported value these rows give
-
-    def __getitem__(self, name: str) -> np.ndarray:
-        return np.asarray(self.columns[name])
-
-    def numbered(self, name: str) -> np.ndarray:
-        return np.unique(self[name], return_inverse=True)[1]
-
-    def key_of(self, metric: str) -> str:
-        prefix, suffix = splits.affixes(self.split)
-        return f"{prefix}_{metric}{suffix}"
+    columns: dict[str, list]  # each row's `key`, which stands for its content, `id`, `score` and `output`
+    score_name: str  # what a row's `score` is
+    measures: dict[str, Measure]
+    split: str = ""
 
     def by_key(self) -> "Evidence":
-        """So that two files with the same rows in another order can be paired."""
-        order = np.argsort(self["key"], kind="stable").tolist()
-        return replace(
-            self, columns={name: [values[n] for n in order] for name, values in self.columns.items()}
-        )
+        """Sort the rows, so that two files with the same rows in another order can be paired."""
+        order = np.argsort(self.columns["key"], kind="stable").tolist()
+
+        def sort(values: Any) -> Any:
+            return None if values is None else [values[number] for number in order]
+
+        measures = {
+            name: replace(one, **{part: sort(getattr(one, part)) for part in one.PER_ROW})
+            for name, one in self.measures.items()
+        }
+        columns = {name: sort(values) for name, values in self.columns.items()}
+        return replace(self, columns=columns, measures=measures)
 
 
 def to_json(sets: list[Evidence]) -> str:
-    return json.dumps({"format": FORMAT, "sets": [vars(one) for one in sets]}, ensure_ascii=False) + "\n"
+    def plain(value: Any) -> object:
+        if isinstance(value, np.ndarray | np.generic):
+            return value.tolist()
+        kind = {"kind": type(value).__name__} if isinstance(value, Measure) else {}
+        return kind | {field.name: getattr(value, field.name) for field in fields(value)}
+
+    return json.dumps({"format": FORMAT, "sets": sets}, ensure_ascii=False, default=plain) + "\n"
 
 
 def read(folder: Path) -> list[Evidence]:
     paths = [path for phase in ("eval", "predict") if (path := folder / f"{phase}_evidence.json").is_file()]
     if not paths:
-        raise UserError(
-            f"{folder} has no *_evidence.json. Score its model there, with --do_eval or labelled test data."
-        )
-    return [Evidence(**one) for path in paths for one in files.read_json(path, ["sets"])["sets"]]
+        raise UserError(f"{folder} has no *_evidence.json. Score its model there, on rows with labels.")
+    stored = [files.read_json(path, ["format", "sets"]) for path in paths]
+    if any(file["format"] > FORMAT for file in stored):
+        raise UserError(f"{folder} was scored by a later release of everyrank. Upgrade to read it.")
+    load: dict[int, Any] = {1: _from_format_1, 2: _from_format_2}
+    return [load[file["format"]](**one) for file in stored for one in file["sets"]]
+
+
+def _from_format_2(measures: dict, **rest: Any) -> Evidence:
+    return Evidence(measures={name: KINDS[one.pop("kind")](**one) for name, one in measures.items()}, **rest)
+
+
+def _from_format_1(task: str, split: str, columns: dict, facts: dict, metrics: list[str]) -> Evidence:
+    """Format 1 has no measures, and its further columns tell what they were."""
+
+    def measure(name: str) -> Measure:
+        if "nats" in columns:
+            if name == "bits_per_byte":
+                return Ratio(np.divide(columns["nats"], math.log(2)), columns["bytes"], by=facts["by"])
+            sums, most = (columns["correct"], 1) if name == "accuracy" else (columns["nats"], None)
+            unit = facts["tokenizer"]
+            return Ratio(sums, columns["tokens"], None, facts["by"], most, name == "perplexity", unit)
+        if "cluster" in columns:
+            counts = np.array([not name.startswith("No" if has else "Has") for has in columns["has_answer"]])
+            sums = 100 * counts * columns["score" if name.endswith("f1") else "exact"]
+            return Ratio(sums, counts, columns["cluster"], facts["by"], most=100)
+        true, said = columns["true"], columns["said"]
+        if name == "accuracy":
+            return Share(np.array([ours == theirs for ours, theirs in zip(true, said, strict=True)]))
+        names = facts["combined"] if name == "combined_score" else [name]
+        return Resampled(names, true, said, facts["classes"], facts["are_tags"], facts.get("positive"))
+
+    return Evidence(task, columns, facts["score"], {name: measure(name) for name in metrics}, split)

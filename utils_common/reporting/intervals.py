@@ -1,13 +1,16 @@
-"""95% intervals for a score, and for the difference of two scores on the same rows."""
+"""A metric's one definition, as plain data. It gives the score, its 95% interval, and a comparison's."""
 
 import math
 import warnings
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 from scipy import stats
+
+from . import formulas
 
 LEVEL = 0.95
 RESAMPLES = 1000
@@ -34,7 +37,11 @@ def _too_few(method: str, units: int, fewest: int) -> Interval:
 class Share:
     """The share of independent rows that are right."""
 
+    PER_ROW: ClassVar = ("right",)
     right: np.ndarray
+
+    def __post_init__(self) -> None:
+        self.right = np.asarray(self.right, dtype=bool)
 
     @property
     def value(self) -> float:
@@ -60,26 +67,31 @@ class Share:
 class Ratio:
     """A ratio of sums, over rows that are independent only between their clusters."""
 
+    PER_ROW: ClassVar = ("sums", "counts", "clusters")
     sums: np.ndarray
     counts: np.ndarray
-    clusters: np.ndarray  # each row's, numbered from 0
-    by: str  # what a cluster is
-    most: float = np.inf  # the highest score there is
+    clusters: Sequence | None = None  # each row's, by any name; by default each row is its own
+    by: str = "row"  # what a cluster is
+    most: float | None = None  # the highest score there is
     exponential: bool = False  # the score is e to the power of the ratio
+    unit: str | None = None  # what is counted, if that differs by run; only equal units are compared
 
-    @property
-    def _ratio(self) -> float:
-        return float(self.sums.sum() / max(self.counts.sum(), 1))
+    def __post_init__(self) -> None:
+        self.sums, self.counts = np.asarray(self.sums, dtype=float), np.asarray(self.counts, dtype=float)
+        self._ratio = float(self.sums.sum() / max(self.counts.sum(), 1))
 
     @property
     def value(self) -> float:
-        return float(np.exp(self._ratio)) if self.exponential else self._ratio
+        with np.errstate(over="ignore"):
+            return float(np.exp(self._ratio)) if self.exponential else self._ratio
 
     def _errors(self) -> np.ndarray:
-        """What each cluster adds to the ratio's error."""
-        return np.bincount(self.clusters, self.sums - self._ratio * self.counts) / max(self.counts.sum(), 1)
+        """What each row adds to the ratio's error."""
+        return (self.sums - self._ratio * self.counts) / max(self.counts.sum(), 1)
 
-    def _around(self, centre: float, errors: np.ndarray) -> Interval:
+    def _around(self, centre: float, errors: np.ndarray, counts: np.ndarray) -> Interval:
+        clusters = np.arange(len(errors)) if self.clusters is None else np.asarray(self.clusters)
+        errors = np.bincount(np.unique(clusters[counts > 0], return_inverse=True)[1], errors[counts > 0])
         method, units = f"ratio, clustered by {self.by}, with Student's t", len(errors)
         if units < FEWEST_UNITS:
             return _too_few(method, units, FEWEST_UNITS)
@@ -88,35 +100,48 @@ class Ratio:
         return Interval(centre - margin, centre + margin, method, units)
 
     def interval(self) -> Interval:
-        found = self._around(self._ratio, self._errors())
+        found = self._around(self._ratio, self._errors(), self.counts)
         if found.low is None or found.high is None:
             return found
         # With no spread at all, only the number of clusters tells anything.
-        if self._ratio in (0, self.most) and self.most < np.inf:
+        if self.most and self._ratio in (0, self.most):
             low, high, *_ = Share(np.full(found.units, bool(self._ratio))).interval()
-            return Interval(
-                self.most * (low or 0), self.most * (high or 0), f"Wilson, by {self.by}", found.units
-            )
+            bounds = self.most * (low or 0), self.most * (high or 0)
+            return Interval(*bounds, f"Wilson, by {self.by}", found.units)
         low, high = np.clip([found.low, found.high], 0, self.most).tolist()
         if self.exponential:
             low, high = np.exp([low, high]).tolist()
         return found._replace(low=low, high=high)
 
     def interval_of_gain(self, other: "Ratio") -> Interval:
-        before, after = (
-            replace(one, clusters=self.clusters)._errors() * (one.value if one.exponential else 1)
-            for one in (self, other)
-        )
-        return self._around(other.value - self.value, after - before)
+        before, after = (one._errors() * (one.value if one.exponential else 1) for one in (self, other))
+        return self._around(other.value - self.value, after - before, self.counts + other.counts)
 
 
 @dataclass
 class Resampled:
-    """A score that is no mean. `of` computes it from how often each row counts."""
+    """A score that is no mean over rows, by its name in `formulas`, or the average of several."""
 
-    of: Callable[[np.ndarray], float]
-    rows: int
-    bounds: tuple[float, float] = (0.0, 1.0)
+    PER_ROW: ClassVar = ("true", "said")
+    names: Sequence[str]
+    true: list  # each row's number, or its list of class ids
+    said: list
+    classes: int | None = None  # None for numbers
+    are_tags: bool = False  # a row may have any number of classes
+    positive: int | None = None
+
+    def __post_init__(self) -> None:
+        self.rows = len(self.true)
+
+    @cached_property
+    def _formulas(self) -> dict[str, formulas.Score]:
+        if self.classes is None:
+            return formulas.of_numbers(np.array(self.true), np.array(self.said))
+        return formulas.of_classes(self.true, self.said, self.classes, self.are_tags, self.positive)
+
+    def of(self, times: np.ndarray) -> float:
+        """The score, if each row counts so many times."""
+        return sum(self._formulas[name](times) for name in self.names) / len(self.names)
 
     @property
     def value(self) -> float:
@@ -128,12 +153,13 @@ class Resampled:
             return found
         if math.isclose(found.low, found.high, abs_tol=1e-12):
             return Interval(None, None, found.method, found.units, "every resample gives the same score")
-        return found._replace(low=max(found.low, self.bounds[0]), high=min(found.high, self.bounds[1]))
+        lows, highs = zip(*(formulas.BOUNDS.get(name, (0.0, 1.0)) for name in self.names), strict=True)
+        return found._replace(low=max(found.low, min(lows)), high=min(found.high, max(highs)))
 
     def interval_of_gain(self, other: "Resampled") -> Interval:
         return self._bootstrap(lambda times: other.of(times) - self.of(times))
 
-    def _bootstrap(self, score: Callable[[np.ndarray], float]) -> Interval:
+    def _bootstrap(self, score: formulas.Score) -> Interval:
         method = f"percentile bootstrap of {RESAMPLES} resamples, less its bias"
         if self.rows < FEWEST_TO_RESAMPLE:
             return _too_few(method, self.rows, FEWEST_TO_RESAMPLE)
@@ -157,3 +183,7 @@ class Resampled:
 
 
 Measure = Share | Ratio | Resampled
+
+
+def values_of(measures: Mapping[str, Measure]) -> dict[str, float]:
+    return {name: measure.value for name, measure in measures.items()}

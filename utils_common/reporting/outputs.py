@@ -1,16 +1,15 @@
 """The results files, the model card, and the tables that open and close a run."""
 
 import atexit
-import json
 import math
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-import torch
 import transformers
+from torch.nn import Module
 
 from ..arguments import TrainingArguments
 from ..console import log_table, show
@@ -20,7 +19,7 @@ from ..storage import files, lock, owned, results, run_record
 from . import evidence
 from .board import Board
 from .evidence import Evidence
-from .intervals import Interval, Measure
+from .intervals import Interval
 
 NOT_SCORES = ("runtime", "per_second", "total_flos", "epoch")
 
@@ -40,9 +39,7 @@ def redirect_to_scratch(args: TrainingArguments) -> None:
     args.early_stopping_patience = None
 
 
-def log_training_plan(
-    args: TrainingArguments, steps: int, model: torch.nn.Module, checkpoint: Path | None
-) -> None:
+def log_training_plan(args: TrainingArguments, steps: int, model: Module, checkpoint: Path | None) -> None:
     split = (ranks.world_size(), args.per_device_train_batch_size, args.gradient_accumulation_steps)
     plan: dict[str, object] = {
         "global batch": "{} = {} ranks x {} rows x {} accumulated".format(args.global_batch_size, *split),
@@ -63,9 +60,8 @@ class OutputFolder:
     def __init__(self, args: TrainingArguments, model_path: str) -> None:
         self.args, self.path = args, args.output_path
         # An adapter's model gives the path of its base, and only the flag gives its own.
-        self.model_sources = [
-            str(path) for path in (model_path, args.provenance.settings.get("model_name_or_path")) if path
-        ]
+        named = args.provenance.settings.get("model_name_or_path")
+        self.model_sources = [str(path) for path in (model_path, named) if path]
         self.model_digest: str | None = None
         self.results: dict[str, object] = {}
         self.evidence: dict[str, Evidence] = {}
@@ -83,7 +79,7 @@ class OutputFolder:
         with ranks.disk_by_disk():
             if self.args.should_save or (ranks.local_rank() == 0 and self.path.exists()):
                 lock.hold(self.path)
-        lock.is_writer(self.args, self.path)  # while all ranks are here to settle it
+        lock.choose_writer(self.args)
 
     def release(self) -> None:
         lock.release(self.path)
@@ -124,24 +120,16 @@ class OutputFolder:
             self.written.append(name)
 
     def write_json(self, name: str, value: object) -> None:
-        if ranks.rank() == 0:
-            self.write_text(name, files.to_json(value))
+        self.write_text(name, files.to_json(value))
 
-    def write_lines(self, name: str, rows: Iterable[object]) -> None:
-        if ranks.rank() == 0:
-            self.write_text(name, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
-
-    def write_intervals(
-        self, rows: Evidence, measures: Mapping[str, Measure], reported: Mapping[str, float]
-    ) -> None:
-        """A metric that the script computes in another way gets no interval."""
-        if ranks.rank() != 0:
-            return
-        for name, measure in measures.items():
-            key = rows.key_of(name)
+    def write_intervals(self, rows: Evidence, reported: Mapping[str, float]) -> None:
+        """Write the evidence and its intervals, but none for a metric that the script has changed."""
+        for name, measure in list(rows.measures.items()):
+            key = splits.named(rows.split, name)
             if math.isclose(measure.value, reported.get(key, math.nan), rel_tol=1e-5, abs_tol=1e-9):
                 self.intervals[key] = measure.interval()
-                rows.metrics.append(name)
+            else:
+                del rows.measures[name]
         self.evidence[rows.split], phase = rows, splits.phase_of(rows.split)
         sets = [self.evidence[split] for split in splits.in_phase(self.evidence, phase)]
         self.write_text(f"{phase}_evidence.json", evidence.to_json(sets))
@@ -174,6 +162,12 @@ class OutputFolder:
             others = files.read_json(shared) if shared in owned.claimed(self.path) else {}
             kept = {key: value for key, value in others.items() if key not in outdated}
             owned.write_text(self.path, shared.name, files.to_json(dict(sorted((kept | metrics).items()))))
+
+    def scores_for_card(self, log_history: list[dict]) -> tuple[dict, dict]:
+        """The last scores that were logged or saved, bare and with their intervals."""
+        logged: dict = next((entry for entry in reversed(log_history) if "eval_samples" in entry), {})
+        scores = only_scores({key: logged[key] for key in logged if key != "step"} | self.results)
+        return scores, self.with_intervals(scores)
 
     def write_model_card(self, text: str) -> None:
         card = self.path / "README.md"

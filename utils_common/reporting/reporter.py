@@ -21,6 +21,7 @@ class Reporter:
 
     def start_training(self, step: int, saved_at: float) -> None:
         self.board.start_training(step, saved_at)
+        self.eval_speed = None
         self.trained_tokens, self.trained_since = 0, time.monotonic()
 
     def count_trained(self, tokens: int) -> None:

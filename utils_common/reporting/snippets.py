@@ -46,15 +46,10 @@ def usage(model: torch.nn.Module, task: str | None, hub_id: str | None, length: 
     auto = f"AutoModel{HEADS[task]}"
     load = [f"model = {auto}.from_pretrained(name)"] if model is inner else _adapter_lines(inner, task, auto)
     run = RUNS[task].format(length=length, all_labels=", top_k=None" if has_tags else "")
-    lines = [
-        f"name = {hub_id!r}" if hub_id else 'name = "."  # this folder',
-        "tokenizer = AutoTokenizer.from_pretrained(name)",
-        *load,
-        run,
-    ]
-    body = "\n".join(lines)
+    name = f"name = {hub_id!r}" if hub_id else 'name = "."  # this folder'
+    body = "\n".join([name, "tokenizer = AutoTokenizer.from_pretrained(name)", *load, run])
     used = [
-        name for name in ("AutoModel", auto, "AutoTokenizer", "pipeline") if re.search(rf"\b{name}[.(]", body)
+        one for one in ("AutoModel", auto, "AutoTokenizer", "pipeline") if re.search(rf"\b{one}[.(]", body)
     ]
     peft = "from peft import PeftConfig, PeftModel\n" if weights.is_peft(model) else ""
     return f"{peft}from transformers import {', '.join(used)}\n\n{body}"
@@ -76,8 +71,5 @@ def _adapter_lines(model: PreTrainedModel, task: str, auto: str) -> list[str]:
         lines.append(f'model.{model.base_model_prefix} = AutoModel.from_pretrained(base, dtype="float32")')
     if model.can_generate():
         lines.append(f"model.generation_config.eos_token_id = {anatomy.stop_tokens(model)}")
-    return [
-        *lines,
-        f"model.resize_token_embeddings({model.config.get_text_config().vocab_size})",
-        "model = PeftModel.from_pretrained(model, name).merge_and_unload()",
-    ]
+    lines.append(f"model.resize_token_embeddings({model.config.get_text_config().vocab_size})")
+    return [*lines, "model = PeftModel.from_pretrained(model, name).merge_and_unload()"]

@@ -22,6 +22,7 @@ INDEX = "checkpoint.json"
 STATE = "trainer_state.json"
 OPTIMIZER, SCHEDULER, SCALER = "optimizer.pt", "scheduler.pt", "scaler.pt"
 SEND_BYTES = 64 << 20
+DAMAGE = (OSError, json.JSONDecodeError, UnicodeError, pickle.UnpicklingError, EOFError, SafetensorError)
 
 
 def path_of(output_dir: Path, step: int) -> Path:
@@ -84,14 +85,7 @@ def reading(path: Path) -> Iterator[None]:
     """A checkpoint with no checksums shows its damage only here."""
     try:
         yield
-    except (
-        OSError,
-        json.JSONDecodeError,
-        UnicodeError,
-        pickle.UnpicklingError,
-        EOFError,
-        SafetensorError,
-    ) as error:
+    except DAMAGE as error:
         raise UserError(f"{path} is damaged ({error}). Move it away to go on from an earlier one.") from None
 
 

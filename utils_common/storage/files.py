@@ -120,8 +120,6 @@ def is_intact(path: Path) -> bool:
         index = read_json(path)
         if "checksum" in index and index["checksum"] != _own_checksum(index):
             return False
-        return all(
-            _checksum(path.parent / name) == value for name, value in index.get("checksums", {}).items()
-        )
+        return all(_checksum(path.parent / name) == one for name, one in index.get("checksums", {}).items())
     except (OSError, UserError):
         return False

@@ -1,9 +1,8 @@
 """What must be equal for two launches to be the same run."""
 
-import dataclasses
 import json
 from collections.abc import Iterable, Set
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from transformers import PreTrainedConfig
@@ -11,64 +10,41 @@ from transformers import PreTrainedConfig
 from ..arguments import TrainingArguments
 from ..console import first_few
 from ..data import rows
-from ..data.rows import Rows
 from ..distributed import ranks
+from ..roles import roles_in
 from ..user_code import modules_behind
 from . import files, weights
 
 T = TypeVar("T")
-Identity = dict[str, object]
+Identity = dict[str, Any]
 
 RUN_LENGTH = {"max_steps", "num_train_epochs"}
-
-# The arguments that decide which model a run ends with. The rest may change between restarts.
-DECISIVE = RUN_LENGTH | {
-    *("seed", "data_seed", "global_batch_size", "train_sampling_strategy", "dataloader_drop_last"),
-    *("learning_rate", "lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps", "max_grad_norm"),
-    *("optim", "optim_args", "optim_target_modules", "weight_decay"),
-    *("adam_beta1", "adam_beta2", "adam_epsilon"),
-    *("label_smoothing_factor", "neftune_noise_alpha", "mixed_precision"),
-    *("load_best_model_at_end", "metric_for_best_model", "greater_is_better", "early_stopping_patience"),
-    *("eval_strategy", "eval_steps", "eval_delay"),
-}
 # The user may go on in spite of these, because they may differ in ways that leave the model alone.
 WAIVABLE = {"starting weights", "model settings", "code"}
-# These decide the model only where a metric picks the best one, stops the run or sets the rate.
-EVALUATION = {
-    *("validation data", "validation_split_name", "max_eval_samples"),
-    *("eval_strategy", "eval_steps", "eval_delay"),
-    *("max_answer_length", "null_score_diff_threshold"),
-    *("eval_stride", "predict_with_generate", "max_new_tokens"),
-}
-# Where both sides know the model by its content, it may have moved.
-MODEL_NAMES = {"model_name_or_path", "model_revision", "config_name", "tokenizer_name"}
-LORA = {"lora_r", "lora_alpha", "lora_dropout", "lora_target_modules"}
+SUCCEEDS = "succeeds"  # the digests of the released scripts whose unfinished runs this script takes over
 UNSETTLED_CONFIG = {"transformers_version", "use_cache", "architectures", "dtype"}  # saving sets some
 
 
 def describe_run(
-    args: TrainingArguments,
-    model: torch.nn.Module,
-    weights_digest: str,
-    data: dict[str, Rows],
-    code: Iterable[object],
+    args: TrainingArguments, model: torch.nn.Module, weights_digest: str, data: dict, code: Iterable[object]
 ) -> Identity:
     """`code` holds the classes and functions that training calls. All ranks get rank 0's answer."""
-    ours = {field.name for field in dataclasses.fields(TrainingArguments)}
-    added = {field.name for field in dataclasses.fields(args) if "token" not in field.name.split("_")} - ours
-    identity = {name: getattr(args, name) for name in sorted(DECISIVE | added)} | args.provenance.task
-    identity["model"] = rows.digest(
-        [(name, tuple(weight.shape), weight.requires_grad) for name, weight in model.named_parameters()]
-    )
-    for split, dataset in data.items():
+    roles, ours = roles_in(args), roles_in(TrainingArguments)
+    # A field that a user has added may hold a token.
+    names = [name for name in sorted(roles) if name in ours or "token" not in name.split("_")]
+    identity = {name: getattr(args, name) for name in names if roles[name].decides_in(vars(args))}
+    identity |= {"global_batch_size": args.global_batch_size, "mixed_precision": args.mixed_precision}
+    identity |= args.provenance.task
+    shapes = [(name, tuple(weight.shape), weight.requires_grad) for name, weight in model.named_parameters()]
+    identity["model"] = rows.digest(shapes)
+    for split in data if args.metric_for_best_model else ["train"]:
         # A file's digest is exact. The fingerprint also covers preprocessing, and data from elsewhere.
-        identity[f"{split} data"] = rows.digest([args.provenance.data.get(split), rows.fingerprint(dataset)])
+        digests = [args.provenance.data.get(split), rows.fingerprint(data[split])]
+        identity[f"{split} data"] = rows.digest(digests)
     identity["starting weights"] = weights_digest
     identity["model settings"] = model_settings(model)
     modules = modules_behind(["__main__", *(getattr(part, "__module__", "builtins") for part in code)])
-    identity["code"] = {
-        "the script" if name == "__main__" else name: rows.digest(tree) for name, tree in modules.items()
-    }
+    identity["code"] = {one.replace("__main__", "the script"): rows.digest(modules[one]) for one in modules}
     return ranks.gather(json.loads(files.to_json(identity)))[0]
 
 
@@ -86,21 +62,19 @@ def model_settings(model: torch.nn.Module) -> dict[str, object]:
 def _without_paths(settings: T) -> T:
     if not isinstance(settings, dict):
         return settings
-    return type(settings)(
-        {name: _without_paths(part) for name, part in settings.items() if "name_or_path" not in str(name)}
-    )
+    kept = {name: _without_paths(part) for name, part in settings.items() if "name_or_path" not in str(name)}
+    return type(settings)(kept)
 
 
 def differences(old: Identity, new: Identity, ignore: Set[str] = frozenset()) -> str:
-    """What only one side knows comes from another release, and does not count."""
-    for without_effect, names in (
-        (not new.get("metric_for_best_model"), EVALUATION),
-        ("starting weights" in old, MODEL_NAMES),
-        (not new.get("use_peft"), LORA),
-        (new["max_steps"] != -1, {"num_train_epochs"}),
-    ):
-        if without_effect:
-            ignore = ignore | names
+    """Describe how two runs differ. What only one side knows is without effect, or from another release."""
+    ignore = {*ignore, SUCCEEDS}
+    if "starting weights" in old:  # then the model is known by its content, and may have moved
+        ignore.add("model_name_or_path")
+    if new["max_steps"] != -1:
+        ignore.add("num_train_epochs")
+    if old.get("code", {}).get("the script") in new.get(SUCCEEDS, ()):
+        ignore.add("code")
     found = (_difference(name, old[name], new[name]) for name in new if name in old and name not in ignore)
     return "; ".join(filter(None, found))
 

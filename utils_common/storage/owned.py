@@ -27,9 +27,8 @@ MODEL_FILES = (
 
 def model_files(folder: Path) -> list[Path]:
     merged = {path for path in claimed(folder) if path.is_relative_to(folder / MERGED)}
-    return sorted(
-        {path for pattern in MODEL_FILES for path in folder.glob(pattern) if path.is_file()} | merged
-    )
+    found = {path for pattern in MODEL_FILES for path in folder.glob(pattern) if path.is_file()}
+    return sorted(found | merged)
 
 
 def claimed(folder: Path) -> list[Path]:
@@ -39,8 +38,8 @@ def claimed(folder: Path) -> list[Path]:
 def _listed(listing: Path) -> list[Path]:
     names = listing.read_text("utf-8", "replace").replace("\0", "").splitlines() if listing.exists() else []
     # The folder may have come from someone else, so its list gets no say outside it.
-    paths, home = (listing.parent / name for name in dict.fromkeys(names)), listing.parent.resolve()
-    return [path for path in paths if os.path.exists(path) and home in path.resolve().parents]
+    paths, home = [listing.parent / name for name in dict.fromkeys(names)], os.path.realpath(listing.parent)
+    return [path for path in paths if os.path.exists(path) and os.path.realpath(path).startswith(f"{home}/")]
 
 
 def _write_list(listing: Path, paths: Collection[Path], folder: Path) -> None:
@@ -68,9 +67,8 @@ def new_files(folder: Path, name: str, in_the_way: Collection[Path] = ()) -> Ite
         files.sync(*staged)
         targets, ours = [folder / path.relative_to(stage) for path in staged], claimed(folder)
         at_risk = {*in_the_way, *(path for path in targets if path.exists())}
-        set_aside(
-            folder, sorted(path for path in at_risk if path not in ours or path not in targets), "in the way"
-        )
+        kept = sorted(path for path in at_risk if path not in ours or path not in targets)
+        set_aside(folder, kept, "in the way")
         for path, target in zip(staged, targets, strict=True):
             claim(folder, target)
             path.replace(target)
@@ -109,9 +107,8 @@ def set_aside(
         with files.staging(folder) as stage:
             _write_list(stage / MANIFEST, claimed(folder), folder)
             (stage / MANIFEST).replace(folder / MANIFEST)
-    log.info(
-        f"Moved {first_few([path.name for path in dict.fromkeys([*replaced, *paths])], 6)} to {place}: {why}."
-    )
+    moved = [path.name for path in dict.fromkeys([*replaced, *paths])]
+    log.info(f"Moved {first_few(moved, 6)} to {place}: {why}.")
 
 
 def kept_for_now(folder: Path) -> list[Path]:

@@ -1,6 +1,6 @@
 """The results at the top of an output folder describe one model. All others move to earlier/."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
 from . import files, owned, run_record
@@ -17,29 +17,18 @@ def phase_of(name: str) -> str:
 
 def by_phase(folder: Path) -> dict[str, list[Path]]:
     """Our results files, and another program's that go by the same names."""
-    usual = [
-        path
-        for pattern in (*(f"{phase}_results.json" for phase in PHASES), "predict_results*.txt")
-        for path in folder.glob(pattern)
-    ]
+    patterns = (*(f"{phase}_results.json" for phase in PHASES), "predict_results*.txt")
+    usual = [path for pattern in patterns for path in folder.glob(pattern)]
     others = {*owned.model_files(folder), *run_record.paths(folder, "run"), *run_record.paths(folder, "eval")}
     found: dict[str, list[Path]] = {}
     for path in dict.fromkeys([*owned.claimed(folder), *usual]):
-        if (
-            path not in others
-            and path.name not in (*ABOUT_THE_MODEL, COMBINED)
-            and ".tfevents." not in path.name
-        ):
+        if not (path in others or path.name in (*ABOUT_THE_MODEL, COMBINED) or ".tfevents." in path.name):
             found.setdefault(phase_of(str(path.relative_to(folder))), []).append(path)
     return found
 
 
 def set_aside(
-    folder: Path,
-    phases: Collection[str],
-    why: str,
-    also: Collection[Path] = (),
-    replaced: Collection[Path] = (),
+    folder: Path, phases: Iterable[str], why: str, also: Sequence[Path] = (), replaced: Sequence[Path] = ()
 ) -> None:
     """Move these phases' results, and `also`, with the records that tell where they came from."""
     found = by_phase(folder)
@@ -53,9 +42,7 @@ def set_aside(
 
 
 def _scores_left(folder: Path) -> dict:
-    left = [
-        path for paths in by_phase(folder).values() for path in paths if path.name.endswith("_results.json")
-    ]
+    left = [one for paths in by_phase(folder).values() for one in paths if one.name.endswith("_results.json")]
     return {name: value for path in left for name, value in files.read_json(path).items()}
 
 
@@ -64,9 +51,7 @@ def make_room(folder: Path, model: str, phases: Collection[str]) -> dict:
     record = run_record.read(folder, "eval")
     described = OWN_MODEL if record is None else record.get("model")
     if described != model:
-        set_aside(
-            folder, by_phase(folder), "they describe another model", also=run_record.paths(folder, "eval")
-        )
+        set_aside(folder, by_phase(folder), "they describe another model", run_record.paths(folder, "eval"))
         return {}
     kept = {}
     if record is not None:

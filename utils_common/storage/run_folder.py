@@ -47,9 +47,7 @@ def _look(args: TrainingArguments) -> _View:
 def decide(args: TrainingArguments, identity: Identity, resume: str | bool | None) -> Start:
     """Look at the folder on every node, and change nothing. All ranks reach the same answer."""
     wish = str(resume).lower() if str(resume).lower() in ("none", "true", "false") else "a path"
-    ranks.require_agreement(
-        {"--resume_from_checkpoint": wish}, "settings", "Give every node the same command."
-    )
+    ranks.require_agreement({"--resume_from_checkpoint": wish}, "settings", "Give every node one command.")
     asked = Path(str(resume)) if resume and wish == "a path" else None
     asked_for = ranks.gather(str(asked) if asked else None)[0]
 
@@ -101,12 +99,10 @@ def _obstacle(views: list[_View], identity: Identity) -> str:
     if not (changes := differences(old, identity)):
         return f"checkpoints that cannot be resumed (--save_only_model, or damaged). {anew}"
     can_go_on = not differences(old, identity, ignore=RUN_LENGTH | WAIVABLE)
-    go_on = (
-        "To go on anyway, add --resume_from_checkpoint true." if can_go_on else "To go on with it, undo that."
-    )
+    go_on = "anyway, add --resume_from_checkpoint true" if can_go_on else "with it, undo that"
     return (
-        f"an unfinished run with other settings ({changes}). {go_on} To start anew in its place, add "
-        "--resume_from_checkpoint false, or else choose another --output_dir."
+        f"an unfinished run with other settings ({changes}). To go on {go_on}. To start anew in its "
+        "place, add --resume_from_checkpoint false, or else choose another --output_dir."
     )
 
 
@@ -131,18 +127,14 @@ def find_best(args: TrainingArguments, state: TrainerState, resumed_from: Path) 
     """Where the best checkpoint so far is now. Its folder may have moved, or be on another node."""
     if state.best_global_step is None:
         return None
-    places = [
-        checkpoints.path_of(folder, state.best_global_step)
-        for folder in (resumed_from.parent, args.output_path)
-    ]
+    folders = resumed_from.parent, args.output_path
+    places = [checkpoints.path_of(folder, state.best_global_step) for folder in folders]
     places += [Path(state.best_model_checkpoint)] if state.best_model_checkpoint else []
     found = next((place for place in places if place.is_dir() and not checkpoints.is_damaged(place)), None)
     if any(ranks.gather(found is not None)):
         return str(found or places[0])
     if args.load_best_model_at_end:
-        raise UserError(
-            f"The best checkpoint so far, {places[0]}, is gone or damaged. Put it back, or start anew."
-        )
+        raise UserError(f"The best checkpoint, {places[0]}, is gone or damaged. Put it back, or start anew.")
     return None
 
 
@@ -153,22 +145,17 @@ def refuse_to_replace(args: TrainingArguments, start: Start, sources: Collection
     doomed = [home] if start.clear else owned.kept_for_now(home)
     inside = [place for place in places if place == home or any(map(place.is_relative_to, doomed))]
     if found := next(filter(None, ranks.gather(inside)), None):
-        raise UserError(
-            f"This run would delete {found[0]}, which it starts from. Choose another --output_dir."
-        )
+        raise UserError(f"This run would delete {found[0]}, which it starts from. Use another --output_dir.")
 
 
-def begin(
-    args: TrainingArguments, identity: Identity, start: Start, step: int, spared: Collection[str]
-) -> None:
+def begin(args: TrainingArguments, identity: Identity, start: Start, step: int, spared: set[str]) -> None:
     """Make the folder this run's, at `step`. `spared` names results that this job has written itself."""
     folder = args.output_path
     with ranks.disk_by_disk():
         if ranks.local_rank() == 0:
             _make_room(folder, start, step, spared)
-    is_writer = lock.is_writer(args, folder)
     with ranks.together():
-        if is_writer:
+        if lock.is_writer(args, folder):
             run_record.write(args, "run", finished=False, resumed_from=start.asked_for, identity=identity)
 
 
@@ -185,15 +172,10 @@ def _make_room(folder: Path, start: Start, step: int, spared: Collection[str]) -
     replaced = [] if start.is_restart else [path for path in owned.model_files(folder) if path in ours]
     about = [path for path in ours if path.name in results.ABOUT_THE_MODEL and replaced]
     if start.clear:
-        replaced += [
-            *checkpoints.find(folder).values(),
-            *(path for path in ours if ".tfevents." in path.name),
-        ]
-    why = (
-        "the earlier run is kept there until the new model is saved"
-        if replaced
-        else "they describe another model"
-    )
+        replaced += checkpoints.find(folder).values()
+        replaced += [path for path in ours if ".tfevents." in path.name]
+    why = "the earlier run is kept there until the new model is saved"
+    why = why if replaced else "they describe another model"
     # The record goes last: until then, a restart knows that this work is not done.
     record = run_record.paths(folder, "run") if start.clear else []
     phases = [phase for phase in results.by_phase(folder) if phase not in spared]

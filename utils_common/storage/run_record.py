@@ -1,7 +1,7 @@
 """run_record.json and eval_record.json, and the settings files that go with them."""
 
 import platform
-from importlib import metadata
+from importlib.metadata import distributions
 from pathlib import Path
 
 from ..arguments import TrainingArguments
@@ -25,9 +25,7 @@ def read(folder: Path, kind: str) -> dict | None:
 
 def write(args: TrainingArguments, kind: str, **facts: object) -> None:
     """Write the record and, for a script, the settings file that repeats the run."""
-    versions = {
-        item.name: item.version for name in sorted(LIBRARIES) for item in metadata.distributions(name=name)
-    }
+    versions = {one.name: one.version for name in sorted(LIBRARIES) for one in distributions(name=name)}
     record = {
         "format": FORMAT,
         **facts,

@@ -74,9 +74,8 @@ def checksums(model: Module) -> dict[str, str]:
     for name, weight in _live_tensors(model).items():
         whole = ranks.whole(weight.detach()) if isinstance(weight, torch.nn.Parameter) else None
         if type(whole) is torch.Tensor and not whole.is_meta:
-            sums[name] = xxhash.xxh3_64_hexdigest(
-                whole.cpu().contiguous().view(-1).view(torch.uint8).numpy().data
-            )
+            as_bytes = whole.cpu().contiguous().view(-1).view(torch.uint8)
+            sums[name] = xxhash.xxh3_64_hexdigest(as_bytes.numpy().data)
     return sums
 
 
@@ -117,9 +116,8 @@ def save_weights(model: Module, weights: Tensors, folder: Path, original_names: 
     model = unwrap(model)
     if is_peft(model):
         has_own_rows = getattr(model.active_peft_config, "trainable_token_indices", None)  # of the embedding
-        model.save_pretrained(
-            str(folder), state_dict=weights, save_embedding_layers=False if has_own_rows else "auto"
-        )
+        embedding = False if has_own_rows else "auto"
+        model.save_pretrained(str(folder), state_dict=weights, save_embedding_layers=embedding)
         (folder / "README.md").unlink(missing_ok=True)  # an empty template; the Trainer writes the card
         inner = core(model)
         inner.config.architectures = [type(inner).__name__.removeprefix("FSDP")]

@@ -1,14 +1,13 @@
 """Saving a run and restoring it, and saving the finished model."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any, NamedTuple
 
 import torch
 from transformers import TrainerState
-from transformers.trainer_callback import ExportableState
 
-from .. import lengths, private
-from ..console import log
+from .. import lengths
+from ..arguments import TrainingArguments
 from ..distributed import ranks
 from ..errors import UserError
 from ..storage import checkpoints, files, lock, owned, run_folder, run_record, weights
@@ -16,156 +15,127 @@ from ..storage.checkpoints import OPTIMIZER, SCALER, SCHEDULER, STATE
 from ..storage.identity import Identity
 from .state import RunState
 
-if TYPE_CHECKING:
-    from .trainer import Trainer
+
+class Parts(NamedTuple):
+    """What is saved and restored."""
+
+    model: torch.nn.Module
+    tokenizer: Any
+    optimizer: Any
+    scheduler: Any
+    scaler: torch.amp.GradScaler | None
+
+
+def best_step(state: TrainerState) -> int | None:
+    return int(state.best_model_checkpoint.rpartition("-")[2]) if state.best_model_checkpoint else None
 
 
 class Checkpointer:
     """Call its methods on every rank: a sharded model is gathered, and one rank for each disk writes."""
 
-    def __init__(self, trainer: "Trainer") -> None:
-        self.trainer, self.args = trainer, trainer.args
+    def __init__(self, args: TrainingArguments, is_sharded: bool) -> None:
+        self.args, self.is_sharded = args, is_sharded
         self.resumable_step: int | None = None  # of the last checkpoint that holds the optimiser
         self.model_files: list[str] | None = None  # in the output folder, once the model is saved there
         self.has_saved_final = False  # the trained model, in any folder
         self.companions: dict[str, dict] = {}  # JSON files that stay with the model, and are not uploaded
 
     @property
-    def best_step(self) -> int | None:
-        best = self.trainer.state.best_model_checkpoint
-        return int(best.rpartition("-")[2]) if best else None
-
-    @property
     def is_writer(self) -> bool:
         return lock.is_writer(self.args, self.args.output_path)
 
-    def start_anew(self, identity: Identity) -> RunState:
-        self.trainer.state = TrainerState(stateful_callbacks=self._stateful_callbacks())
-        self.resumable_step = None
-        return RunState(identity)
+    def save(self, parts: Parts, state: TrainerState, run: RunState, resumable: bool, upload: Any) -> None:
+        """Write a checkpoint, and hand `upload` its path and its model's files.
 
-    def save(self, run: RunState, resumable: bool = False) -> None:
-        """With `resumable`, the optimiser is saved even under --save_only_model."""
-        trainer, args, state = self.trainer, self.args, self.trainer.state
-        path = checkpoints.path_of(args.output_path, state.global_step)
+        With `resumable`, the optimiser is saved even under --save_only_model.
+        """
+        path, objects = checkpoints.path_of(self.args.output_path, state.global_step), {}
         if state.best_global_step == state.global_step:
             state.best_model_checkpoint = str(path)
-        exported = TrainerState(stateful_callbacks=self._stateful_callbacks())
-        state.stateful_callbacks = exported.stateful_callbacks
-        run.stopped_early_in = state.max_steps if trainer.control.should_training_stop else None
-        tensors = weights.gather_weights(trainer.model)
-        resumable = resumable or not args.save_only_model or state.global_step == self.resumable_step
-        objects = self._optimizer_files() if resumable else {}
+        tensors = weights.gather_weights(parts.model)
+        resumable |= not self.args.save_only_model or state.global_step == self.resumable_step
+        if resumable:
+            objects[OPTIMIZER] = weights.gather_optimizer(parts.optimizer)
+            objects[SCHEDULER] = parts.scheduler.state_dict()
+            objects |= {SCALER: parts.scaler.state_dict()} if parts.scaler else {}
         index = ranks.gather(run.to_index())[0]
         with ranks.together():
             if self.is_writer:
                 with checkpoints.new_checkpoint(path, index) as stage:
-                    model_files = self._write_model(stage, tensors, original_names=False)
+                    model_files = self._write_model(stage, parts, tensors, original_names=False)
                     for name, value in objects.items():
                         checkpoints.save_object(value, stage / name)
                     state.save_to_json(str(stage / STATE))
-                if args.push_to_hub:
-                    trainer.publisher.push_checkpoint(path, model_files)
-                checkpoints.rotate(path.parent, args.save_total_limit, self.best_step)
+                upload(path, model_files)
+                checkpoints.rotate(path.parent, self.args.save_total_limit, best_step(state))
         self.resumable_step = state.global_step if resumable else None
 
-    def restore(self, checkpoint: Path, identity: Identity) -> RunState:
-        trainer, scaler = self.trainer, self.trainer.accelerator.scaler
+    def restore(self, parts: Parts, checkpoint: Path, identity: Identity) -> tuple[TrainerState, RunState]:
         with checkpoints.on_every_node(checkpoint) as folder, checkpoints.reading(checkpoint):
             index = run_folder.check_resumable(folder, checkpoint, identity)
-            weights.load_weights(trainer.model, folder)
+            weights.load_weights(parts.model, folder)
             if (folder / OPTIMIZER).exists():
-                weights.load_optimizer(trainer.optimizer, folder / OPTIMIZER)
-                trainer.lr_scheduler.load_state_dict(torch.load(folder / SCHEDULER, weights_only=True))
-            if scaler is not None and (folder / SCALER).exists():
-                scaler.load_state_dict(torch.load(folder / SCALER, weights_only=True))
-            trainer.state = TrainerState.load_from_json(str(folder / STATE))
-        private.restore_callbacks(trainer)
-        self.resumable_step = trainer.state.global_step
-        trainer.state.best_model_checkpoint = run_folder.find_best(self.args, trainer.state, checkpoint)
+                weights.load_optimizer(parts.optimizer, folder / OPTIMIZER)
+                parts.scheduler.load_state_dict(torch.load(folder / SCHEDULER, weights_only=True))
+            if parts.scaler is not None and (folder / SCALER).exists():
+                parts.scaler.load_state_dict(torch.load(folder / SCALER, weights_only=True))
+            state = TrainerState.load_from_json(str(folder / STATE))
+        self.resumable_step = state.global_step
+        state.best_model_checkpoint = run_folder.find_best(self.args, state, checkpoint)
         # Another program's checkpoint has no index, and so no sums of the steps before it.
-        unknown = dict.fromkeys(("last_logged_step", "uncounted_steps"), trainer.state.global_step)
-        return RunState.from_index((index or unknown) | {"identity": identity})
+        unknown = dict.fromkeys(("last_logged_step", "uncounted_steps"), state.global_step)
+        return state, RunState.from_index((index or unknown) | {"identity": identity})
 
-    def load_best(self) -> None:
-        if best := self.trainer.state.best_model_checkpoint:
-            with checkpoints.on_every_node(Path(best)) as folder:
-                weights.load_weights(self.trainer.model, folder)
-            log.info(f"Loaded the best model, from step {self.best_step}.")
-
-    def save_model(self, folder: Path, is_final: bool) -> None:
-        is_writer = lock.is_writer(self.args, folder)
-        tensors = (
-            weights.gather_weights(self.trainer.model) if self.trainer.is_fsdp_enabled or is_writer else {}
-        )
-        names = []
+    def save_model(self, parts: Parts, folder: Path, is_final: bool) -> None:
+        is_writer, names = lock.is_writer(self.args, folder), []
+        tensors = weights.gather_weights(parts.model) if self.is_sharded or is_writer else {}
         if is_writer:
-            with owned.new_files(folder, "model.safetensors", in_the_way=owned.model_files(folder)) as stage:
-                names = self._write_model(stage, tensors, original_names=True)
+            saving = owned.new_files(folder, "model.safetensors", in_the_way=owned.model_files(folder))
+            with lock.one_node_at_a_time(self.args, folder), saving as stage:
+                names = self._write_model(stage, parts, tensors, original_names=True)
                 if self.args.merge_adapter:
-                    self._write_merged(stage, tensors)
+                    self._write_merged(stage / owned.MERGED, parts, tensors)
         if folder.resolve() == self.args.output_path.resolve():
             self.model_files = names
         self.has_saved_final |= is_final
 
-    def mark_finished(self) -> None:
+    def require_model(self) -> None:
+        for path in (self.args.output_path / name for name in self.model_files or ()):
+            if not path.is_file():
+                raise UserError(f"{path} has gone since its save, so the run is not finished. Run it again.")
+
+    def mark_finished(self, state: TrainerState) -> None:
         """Mark the run as finished, if its model is saved or in a checkpoint. No rank waits here."""
         folder = self.args.output_path
-        if not self.is_writer:
-            return
-        if missing := [name for name in self.model_files or () if not (folder / name).is_file()]:
-            raise UserError(
-                f"{folder / missing[0]} has gone since it was saved, so the run is not finished. "
-                "Run the same command again."
-            )
-        last = checkpoints.path_of(folder, self.trainer.state.global_step)
-        if self.has_saved_final or checkpoints.read_index(last):
+        last = checkpoints.path_of(folder, state.global_step)
+        if self.is_writer and (self.has_saved_final or checkpoints.read_index(last)):
             run_record.update(folder, "run", finished=True)
-            checkpoints.rotate(folder, self.args.save_total_limit, self.best_step, finished=True)
+            checkpoints.rotate(folder, self.args.save_total_limit, best_step(state), finished=True)
 
-    def save_merged(self) -> None:
-        """For an adapter that is only evaluated."""
-        tensors, folder = weights.gather_weights(self.trainer.model), self.args.output_path
+    def save_merged(self, parts: Parts) -> None:
+        """Save the merged model of an adapter that is only evaluated."""
+        tensors = weights.gather_weights(parts.model)
         with ranks.patiently():
             if self.is_writer:
-                with owned.new_files(folder, owned.MERGED) as stage:
-                    self._write_merged(stage, tensors)
+                with owned.new_files(self.args.output_path, owned.MERGED) as stage:
+                    self._write_merged(stage / owned.MERGED, parts, tensors)
 
-    def _write_merged(self, folder: Path, tensors: weights.Tensors) -> None:
-        weights.save_merged(self.trainer.model, tensors, folder / owned.MERGED)
-        self._write_tokenizer(folder / owned.MERGED)
-        self._write_companions(folder / owned.MERGED)
+    def _write_merged(self, folder: Path, parts: Parts, tensors: weights.Tensors) -> None:
+        weights.save_merged(parts.model, tensors, folder)
+        self._write_beside(folder, parts.tokenizer)
 
-    def _write_companions(self, folder: Path) -> None:
-        for name, value in self.companions.items():
-            (folder / name).write_text(files.to_json(value), encoding="utf-8")
-
-    def _write_tokenizer(self, folder: Path) -> None:
-        processor = self.trainer.processing_class or getattr(self.trainer.data_collator, "tokenizer", None)
-        if processor is not None:
-            with lengths.as_served(processor):
-                processor.save_pretrained(folder)
-
-    def _write_model(self, folder: Path, tensors: weights.Tensors, original_names: bool) -> list[str]:
-        """Returns the names of the files that make up the model and its tokenizer."""
-        trainer = self.trainer
-        weights.save_weights(trainer.model, tensors, folder, original_names)
-        self._write_tokenizer(folder)
-        names = [str(path.relative_to(folder)) for path in files.files_in(folder)]
+    def _write_model(self, folder: Path, parts: Parts, tensors: dict, original_names: bool) -> list[str]:
+        """Write the model and all that goes with it. Returns the names of the files that may be uploaded."""
+        weights.save_weights(parts.model, tensors, folder, original_names)
+        names = self._write_beside(folder, parts.tokenizer)
         checkpoints.save_object(self.args, folder / "training_args.bin")
-        self._write_companions(folder)
         return names
 
-    def _optimizer_files(self) -> dict[str, object]:
-        trainer = self.trainer
-        objects: dict[str, object] = {
-            OPTIMIZER: weights.gather_optimizer(trainer.optimizer),
-            SCHEDULER: trainer.lr_scheduler.state_dict(),
-        }
-        if trainer.accelerator.scaler is not None:
-            objects[SCALER] = trainer.accelerator.scaler.state_dict()
-        return objects
-
-    def _stateful_callbacks(self) -> list:
-        listeners = [*self.trainer.callback_handler.callbacks, self.trainer.control]
-        return [listener for listener in listeners if isinstance(listener, ExportableState)]
+    def _write_beside(self, folder: Path, tokenizer: Any) -> list[str]:
+        if tokenizer is not None:
+            with lengths.as_served(tokenizer):
+                tokenizer.save_pretrained(folder)
+        names = [str(path.relative_to(folder)) for path in files.files_in(folder)]
+        for name, value in self.companions.items():
+            (folder / name).write_text(files.to_json(value), encoding="utf-8")
+        return names

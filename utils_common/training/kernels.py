@@ -8,7 +8,9 @@ from ..errors import UserError
 
 def choose(model: nn.Module, wanted: bool) -> None:
     """Switch them on or off. `from_pretrained` leaves them on, to be downloaded at the first step."""
-    if not isinstance(model, PreTrainedModel):
+    if not isinstance(model, PreTrainedModel):  # it may hold several, as a bi-encoder does
+        for part in model.children():
+            choose(part, wanted)
         return
     if not wanted and getattr(model, "kernel_config", None) is None:  # a config asks for them too
         model.use_kernels = False

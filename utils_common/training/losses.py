@@ -1,29 +1,45 @@
-"""Keeping the stock Trainer's other losses honest: label smoothing and `compute_loss_func`."""
+"""What a Trainer may say of its loss, and the stock Trainer's label smoothing and `compute_loss_func`."""
 
 import functools
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable
+
+from torch import nn
 
 from ..errors import UserError
 from ..storage import weights
 
-if TYPE_CHECKING:
-    from .trainer import Trainer
+COUPLES_ROWS = (
+    "This Trainer has loss_is_plain_mean = True, but its loss on a few rows is not the mean of theirs, so "
+    "the model would depend on how a step is split. Sum each row's loss and divide by self.divisor(inputs). "
+    "If rows should depend on each other, set loss_is_plain_mean = False: a rank's batch is then one pass."
+)
 
 
-def adapt(trainer: "Trainer") -> None:
-    if trainer.compute_loss_func is not None:
-        trainer.compute_loss_func = WatchedLossFunc(trainer.compute_loss_func)
-    if trainer.label_smoother is None:
-        return
-    problem = getattr(getattr(weights.core(trainer.model), "config", None), "problem_type", None)
-    if problem in ("regression", "multi_label_classification"):
+def claim(name: str, holders: Iterable[object], model: nn.Module, predicts_next_token: bool) -> bool | None:
+    """What the nearest holder says of its loss, or None. A claim covers no loss that is put in later."""
+    for holder in holders:
+        if vars(holder).get(name) is not None:
+            return vars(holder)[name]
+        if any(vars(holder).get(part) for part in ("compute_loss_func", "compute_loss", "training_step")):
+            return None
+    model, inner = weights.unwrap(model), weights.core(model)
+    is_known = (
+        (model is inner or weights.is_peft(model))
+        and type(inner).__module__.startswith("transformers.")
+        and (predicts_next_token or type(inner).__name__.endswith("Classification"))
+    )
+    return is_known or None
+
+
+def adapted(smoother: Callable, model: nn.Module, predicts_next_token: bool) -> Callable:
+    config = getattr(model, "config", None)
+    if getattr(config, "problem_type", None) in ("regression", "multi_label_classification"):
         raise UserError(
             "--label_smoothing_factor is for classes, one a row, and this model predicts scores or tags. "
             "Leave it out."
         )
-    if trainer.predicts_next_token:  # the stock Trainer goes by the class's name, which FSDP changes
-        trainer.label_smoother = functools.partial(trainer.label_smoother, shift_labels=True)
+    # The stock Trainer goes by the class's name, which FSDP changes.
+    return functools.partial(smoother, shift_labels=True) if predicts_next_token else smoother
 
 
 class WatchedLossFunc:
@@ -40,6 +56,4 @@ class WatchedLossFunc:
 
 def require_loss_func_was_used(function: Callable | None) -> None:
     if isinstance(function, WatchedLossFunc) and not function.was_called:
-        raise UserError(
-            "This Trainer's compute_loss does not call compute_loss_func. Put your loss there instead."
-        )
+        raise UserError("This Trainer's compute_loss does not call compute_loss_func. Put your loss there.")

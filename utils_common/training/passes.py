@@ -6,21 +6,42 @@ from contextlib import contextmanager, nullcontext
 import torch
 from torch import Tensor
 
-from .. import private
+from .. import anatomy, devices, private
 from ..batching import flat
 from ..batching.batches import GRAPH_WIDTHS
 from ..batching.loaders import Batch
 from ..collate import Inputs, to_device
+from ..storage import weights
+from . import probes
 
 
 class Passes:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.is_compiled = self.records_graphs = self.is_flat = False
+        self.traits, self.couples_rows = probes.Traits(), False  # what probes say of the model and the loss
         self.least_padding = 1  # the tokens that a flat pass must leave out to pay for itself
         self._recorded: dict[bool, set[torch.Size]] = {True: set(), False: set()}  # in training, and outside
         self._moved: list[tuple[Tensor, int | None, Tensor]] = []  # each with its version and its original
         self._planned: tuple[Tensor, flat.Plan] | None = None  # for the pass with this mask
+
+    def choose(self, model: torch.nn.Module, may_be_flat: bool) -> None:
+        """Take flat passes where the loss allows them and the model's probe passes."""
+        # Each size of a flat pass would be a further graph.
+        may_be_flat &= self.traits == probes.Traits() and not self.records_graphs
+        self.is_flat = may_be_flat and probes.try_flat_passes(model)
+        if not devices.is_cpu(self.device):
+            if self.is_flat:
+                self.least_padding = flat.least_padding_on_a_gpu(weights.core(model))
+            elif anatomy.has_grouped_queries(model):
+                probes.try_attention(model)
+
+    def __str__(self) -> str:
+        if not self.is_flat:
+            return "padded" if self.traits.takes_padding else "unpadded, as this model needs"
+        if self.least_padding > 1:
+            return f"flat where that saves {self.least_padding:,} tokens of padding, and otherwise padded"
+        return "flat, on real tokens only"
 
     @contextmanager
     def running(self, batch: Batch, is_training: bool) -> Iterator[Inputs]:
@@ -43,11 +64,8 @@ class Passes:
     def move(self, inputs: Inputs, least_padding: int | None) -> Inputs:
         """Put a batch on the device, and plan a flat pass if it has that much padding."""
         moved, mask = to_device(inputs, self.device), inputs.get("attention_mask")
-        self._moved = [
-            (value, private.version(value), inputs[name])
-            for name, value in moved.items()
-            if isinstance(value, Tensor)
-        ]
+        tensors = {name: value for name, value in moved.items() if isinstance(value, Tensor)}
+        self._moved = [(value, private.version(value), inputs[name]) for name, value in tensors.items()]
         self._planned = None
         if least_padding is not None and mask is not None and (plan := flat.plan_for(mask, least_padding)):
             self._planned = moved["attention_mask"], flat.Plan(**to_device(plan._asdict(), self.device))

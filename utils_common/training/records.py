@@ -116,9 +116,7 @@ def merge(mine: Store, rows: int, digest: str) -> Result:
 
 
 def _mean_loss(records: list[Record]) -> float | None:
-    scored = [
-        (record.loss, record.targets) for record in records if record.loss is not None and record.targets
-    ]
+    scored = [(one.loss, one.targets) for one in records if one.loss is not None and one.targets]
     if not scored:
         return None
     # fsum is exact, so the order in which ranks return their batches leaves no trace.

@@ -8,13 +8,9 @@ from transformers import PreTrainedModel
 
 
 def sparse_parts(model: nn.Module) -> list[PreTrainedModel]:
-    return [
-        part
-        for part in model.modules()
-        if isinstance(part, PreTrainedModel)
-        and hasattr(part, "set_attention_type")
-        and part.config.attention_type == "block_sparse"
-    ]
+    models = [part for part in model.modules() if isinstance(part, PreTrainedModel)]
+    switchable = [part for part in models if hasattr(part, "set_attention_type")]
+    return [part for part in switchable if part.config.attention_type == "block_sparse"]
 
 
 def keep_sparse_attention(model: nn.Module) -> None:

@@ -21,16 +21,14 @@ class RunState:
     stopped_early_in: int | None = None  # the run's length, if this step was its last
     evaluation_due: bool = False  # a signal cut this step's evaluation short
     stream_position: Sequence | None = None  # of the last step's rows
-    saved_at: float = 0.0  # what TensorBoard holds from after this time is from a lost future
+    saved_at: float = 0.0  # a resumed run drops what TensorBoard got after this time
 
     def __post_init__(self) -> None:
         self.started_at = time.time() - self.runtime
 
     @classmethod
     def from_index(cls, index: Mapping) -> "RunState":
-        return cls(
-            **{field.name: index[field.name] for field in dataclasses.fields(cls) if field.name in index}
-        )
+        return cls(**{one.name: index[one.name] for one in dataclasses.fields(cls) if one.name in index})
 
     def to_index(self) -> dict[str, object]:
         now = time.time()

@@ -19,10 +19,8 @@ class Tally:
 
     pending: list[tuple[int, torch.Tensor]] = field(default_factory=list)
 
-    def add(self, step: int, loss_share: torch.Tensor, grad_norm: torch.Tensor) -> None:
-        self.pending.append(
-            (step, torch.stack([loss_share.float(), grad_norm.to(loss_share.device).float()]))
-        )
+    def add(self, step: int, loss: torch.Tensor, grad_norm: torch.Tensor) -> None:
+        self.pending.append((step, torch.stack([loss.float(), grad_norm.to(loss.device).float()])))
 
     def is_due(self) -> bool:
         is_on_gpu = devices.is_gpu(self.pending[0][1].device)

@@ -4,37 +4,40 @@ import functools
 import inspect
 import math
 import time
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from accelerate.utils import AutocastKwargs
 from transformers.integrations import TensorBoardCallback
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.trainer_pt_utils import LayerWiseDummyOptimizer
 from transformers.trainer_utils import EvalLoopOutput, PredictionOutput, TrainOutput, speed_metrics
+from transformers.training_args import OptimizerNames
 from transformers.utils import can_return_loss, find_labels
 
 from .. import console, private
 from ..arguments import TrainingArguments
 from ..batching.loaders import EvalLoader, TrainLoader
 from ..collate import IGNORE, Inputs
-from ..data.rows import Rows
+from ..data.rows import Rows, first_of
 from ..distributed import ranks
+from ..distributed.signals import StopRequest
 from ..errors import UserError
-from ..reporting import hub, outputs
+from ..reporting import card, hub, outputs
+from ..reporting.publisher import Publisher
 from ..reporting.reporter import Reporter, logged_at_this_step, without_predict_listeners
-from ..storage import weights
-from . import feeding, job, losses
-from .checkpointer import Checkpointer
-from .evaluation import Evaluation
-from .loop import Loop
+from ..storage import checkpoints, weights
+from . import agreement, evaluation, losses, preparation, probes
+from .checkpointer import Checkpointer, Parts, best_step
+from .loaders import Loaders
+from .loop import job, setup
 from .passes import Passes
-from .preparation import Preparation, insist_on_fsdp
-from .publisher import Publisher
 from .records import Tree
-from .state import RunState
 
 
 class Trainer(transformers.Trainer):
@@ -45,7 +48,8 @@ class Trainer(transformers.Trainer):
     - `takes_flat_passes`, for a loss that calls the model with `model_inputs`;
     - `prediction_step`, which reduces one batch to a loss and a few small values for each row;
     - `post_process`, which turns all rows' values into what `compute_metrics` gets;
-    - `extra_columns`, which reach the batch although the model does not take them.
+    - `extra_columns`, which reach the batch although the model does not take them;
+    - `per_token_columns`, which are padded with the tokens.
     """
 
     args: TrainingArguments
@@ -60,6 +64,7 @@ class Trainer(transformers.Trainer):
     loss_is_plain_mean: bool | None = None  # None: only for transformers' own classifiers and language models
     takes_flat_passes: bool | None = None  # the same
     extra_columns: tuple[str, ...] = ()
+    per_token_columns: tuple[str, ...] = ()  # needed only where the rows' lengths do not show it
     predicts_next_token = False  # set for transformers' own causal language models
     loss_is_scaled_for_ga = False  # each loss is a mean over its own batch, which the loop then weighs
 
@@ -69,6 +74,7 @@ class Trainer(transformers.Trainer):
         model: torch.nn.Module | None = None,
         args: TrainingArguments | None = None,
         *others: object,
+        post_process: Callable | None = None,
         **keywords: object,
     ) -> None:
         args = TrainingArguments() if args is None else args
@@ -76,19 +82,13 @@ class Trainer(transformers.Trainer):
             raise UserError("Import TrainingArguments from utils_common too: it is what forms the job.")
         if isinstance(model, torch.nn.parallel.DistributedDataParallel | torch.nn.DataParallel):
             model = model.module  # the Trainer wraps it again
-        if (
-            getattr(model, "is_distributed_loading_by_transformers", False)
-            or (getattr(model, "tp_size", 1) or 1) > 1
-        ):
+        is_spread = getattr(model, "is_distributed_loading_by_transformers", False)
+        if is_spread or (getattr(model, "tp_size", 1) or 1) > 1:
             raise UserError("Tensor parallelism is not supported: ranks would share rows. Use --fsdp.")
         if args.dry_run:
             outputs.redirect_to_scratch(args)
         with ranks.together() if args.push_to_hub else nullcontext():  # rank 0 may be refused by the Hub
             super().__init__(model, args, *others, **keywords)
-        if self.eval_dataset is None and any(":" in split for split in args.provenance.data):
-            raise UserError(
-                "This script takes one --validation_file. For several, use validation_data() as ours do."
-            )
 
         self.model_accepts_loss_kwargs = args.average_tokens_across_devices = False
         private.count_targets_with(self, self.divisor)
@@ -98,7 +98,12 @@ class Trainer(transformers.Trainer):
         self.can_return_loss = can_return_loss(type(inner))
         names = {kind.__name__ for kind in type(inner).__mro__}
         self.predicts_next_token |= not names.isdisjoint(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values())
-        losses.adapt(self)
+        if self.compute_loss_func is not None:
+            self.compute_loss_func = losses.WatchedLossFunc(self.compute_loss_func)
+        if self.label_smoother is not None:
+            self.label_smoother = losses.adapted(self.label_smoother, inner, self.predicts_next_token)
+        if post_process is not None:
+            self.post_process = post_process  # type: ignore[method-assign]
 
         for callback in (TensorBoardCallback, transformers.ProgressCallback, transformers.PrinterCallback):
             self.remove_callback(callback)
@@ -106,18 +111,15 @@ class Trainer(transformers.Trainer):
         if args.early_stopping_patience is not None:
             self.add_callback(transformers.EarlyStoppingCallback(args.early_stopping_patience))
 
-        self.passes = Passes(args.device)
-        self.preparation = Preparation(self)
-        self.checkpointer = Checkpointer(self)
-        self.evaluation = Evaluation(self)
+        self.passes, self.checkpointer = Passes(args.device), Checkpointer(args, self.is_fsdp_enabled)
         self.reporter = Reporter(args)
-        self.board = self.reporter.board
         self.output = outputs.OutputFolder(args, getattr(inner, "name_or_path", ""))
-        self.publisher = Publisher(self)
-        self.run_state: RunState | None = None  # until `train` is called
-        self.is_in_job = False
-        self.preparation.adopt_model()
-        console.log.info(f"Passes: {self.preparation.describe_passes()}")
+        self.board, self.publisher = self.reporter.board, Publisher(args, self.reporter.board)
+        self.stop: StopRequest | None = None  # while a signal may cut an evaluation short
+        self.is_prepared = False  # whether accelerate has had the model
+        self.is_trained = self.is_in_job = False  # a training that was cut short is none
+        setup.adopt_model(self)
+        console.log.info(f"Passes: {self.passes}")
 
     def create_accelerator_and_postprocess(self) -> None:
         # The model is compiled in place. accelerate's own wrapper would leave evaluation eager.
@@ -125,13 +127,8 @@ class Trainer(transformers.Trainer):
         super().create_accelerator_and_postprocess()
         self.args.torch_compile_backend = backend
         if self.args.fsdp_plugin_args is not None and not self.is_fsdp_enabled:
-            insist_on_fsdp(self)
-
-    @property
-    def is_compiled(self) -> bool:
-        return self.args.torch_compile or any(
-            hasattr(part, private.COMPILED) for part in self.model.modules()
-        )
+            preparation.insist_on_fsdp(self.accelerator, self.args.fsdp_plugin_args)
+            self.is_fsdp_enabled = True
 
     @property
     def has_router_loss(self) -> bool:
@@ -139,20 +136,62 @@ class Trainer(transformers.Trainer):
         return getattr(getattr(config, "text_config", config), "output_router_logits", False)
 
     @property
-    def customisers(self) -> list[object]:
-        """This object and the classes that a task or a user has put above this one, nearest first."""
-        classes = type(self).__mro__
-        return [self, *classes[: classes.index(Trainer)]]
+    def updates_in_backward(self) -> bool:
+        """Whether the optimiser takes each pass for a step, as LOMO and the layer-wise ones do."""
+        optimizer = getattr(self.optimizer, "optimizer", self.optimizer)
+        if optimizer is None:
+            return OptimizerNames(self.args.optim).value.endswith(("lomo", "layerwise"))
+        return isinstance(optimizer, LayerWiseDummyOptimizer) or hasattr(optimizer, "fused_backward")
+
+    @property
+    def all_extra_columns(self) -> set[str]:
+        """A subclass's `extra_columns` add to those of its bases."""
+        declared = [vars(holder).get("extra_columns", ()) for holder in (self, *type(self).__mro__)]
+        return {name for names in declared for name in ([names] if isinstance(names, str) else names)}
+
+    @property
+    def parts(self) -> Parts:
+        tokenizer = self.processing_class or getattr(self.data_collator, "tokenizer", None)
+        return Parts(self.model, tokenizer, self.optimizer, self.lr_scheduler, self.accelerator.scaler)
+
+    @property
+    def loaders(self) -> Loaders:
+        columns = self.label_names, self.all_extra_columns, self.per_token_columns
+        return Loaders(self.args, self.parts, self.passes, self.data_collator, self.complete_row, *columns)
 
     def notify(self, event: str) -> transformers.TrainerControl:
         self.control = getattr(self.callback_handler, event)(self.args, self.state, self.control)
         return self.control
 
+    # Finding out how the model and the loss may be run
+
+    @contextmanager
+    def probing(self) -> Iterator[None]:
+        """Put the model on the run's device and under its autocast, before accelerate has had it."""
+        autocast = self.accelerator.autocast(AutocastKwargs(cache_enabled=False))  # no copy of each weight
+        with probes.visiting(self.model, self.args.device), autocast:
+            yield
+
+    def check_loss(self, trial: probes.LossTrial) -> None:
+        """See on a few rows of the data whether what this Trainer says of its loss is true."""
+        if self.passes.is_flat and not trial.takes_flat_passes():
+            self.passes.is_flat = False
+            console.log.info("Passes: padded after all, as this loss comes out differently on flat ones")
+        if trial.is_training and self.claim("loss_is_plain_mean") and self.passes.traits.takes_batches:
+            self.passes.couples_rows = trial.couples_rows()
+
+    def claim(self, name: str) -> bool | None:
+        """What this Trainer says of its loss: `loss_is_plain_mean` or `takes_flat_passes`."""
+        if name == "loss_is_plain_mean" and self.has_router_loss and self.predicts_next_token:
+            return False  # that loss is over the whole batch
+        own = type(self).__mro__[: type(self).__mro__.index(Trainer)]
+        return losses.claim(name, [self, *own], self.model, self.predicts_next_token)
+
     # What a task may use or override
 
     def model_inputs(self, inputs: Inputs) -> dict:
         """The batch without its labels and `extra_columns`, for a loss that you compute yourself."""
-        dropped = {*self.label_names, *feeding.extra_columns(self)}
+        dropped = {*self.label_names, *self.all_extra_columns}
         kept = {name: value for name, value in inputs.items() if name not in dropped}
         return kept | self.passes.flat_keywords(inputs)
 
@@ -178,6 +217,10 @@ class Trainer(transformers.Trainer):
         count = self.count_targets(inputs)
         return count.item() if isinstance(count, torch.Tensor) else count
 
+    def complete_row(self, row: Any) -> Any:
+        """Return a row as the collator should get it."""
+        return row
+
     def post_process(self, dataset: Rows, predictions: Tree, labels: Tree) -> tuple[Tree, Tree]:
         """Given all rows' outputs in input order, return the predictions and labels to score."""
         return predictions, labels
@@ -194,22 +237,31 @@ class Trainer(transformers.Trainer):
         if trial is not None:
             raise UserError("hyperparameter_search is not supported: launch each trial as a run of its own.")
         private.memory_tracker(self).start()
-        resume = (
-            self.args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
-        )
-        with job.training(self, resume) as (loader, run, stop):
-            metrics = Loop(self, loader, run, stop, ignore_keys_for_eval).train()
+        if (resume := resume_from_checkpoint) is None:
+            resume = self.args.resume_from_checkpoint
+        with job.training(self, resume, ignore_keys_for_eval) as loop:
+            metrics = loop.train()
             private.memory_tracker(self).stop_and_update_metrics(metrics)
             self.log(metrics)
-            if self.args.load_best_model_at_end:
-                self.checkpointer.load_best()
+            if self.args.load_best_model_at_end and self.state.best_model_checkpoint:
+                with checkpoints.on_every_node(Path(self.state.best_model_checkpoint)) as folder:
+                    weights.load_weights(self.model, folder)
+                console.log.info(f"Loaded the best model, from step {best_step(self.state)}.")
             self.notify("on_train_end")
         return TrainOutput(self.state.global_step, metrics["train_loss"], metrics)
 
     def get_train_dataloader(self) -> TrainLoader:
         if self.train_dataset is None:
             raise UserError("Training needs a train_dataset.")
-        return feeding.train_loader(self, self.train_dataset)
+        args, may_split = self.args, self.claim("loss_is_plain_mean")
+        if self.passes.couples_rows:
+            if args.global_batch_size > args.per_device_train_batch_size:
+                raise UserError(losses.COUPLES_ROWS)
+            console.log.warning("This loss is no plain mean over its rows, so each step is kept in one pass.")
+            may_split = False
+        # FSDP would gather the weights again for each pass, and a static graph wants equal steps.
+        in_one_pass = bool(self.is_fsdp_enabled or args.ddp_static_graph or self.updates_in_backward)
+        return self.loaders.for_training(self.train_dataset, may_split, in_one_pass)
 
     # Evaluation
 
@@ -221,7 +273,7 @@ class Trainer(transformers.Trainer):
     def get_test_dataloader(self, test_dataset: Rows) -> EvalLoader:
         if test_dataset is None:
             raise UserError("Evaluation needs an eval_dataset.")
-        return feeding.eval_loader(self, test_dataset)
+        return self.loaders.for_evaluation(test_dataset, first_of(self.eval_dataset), self.is_fsdp_enabled)
 
     def evaluation_loop(
         self,
@@ -234,7 +286,54 @@ class Trainer(transformers.Trainer):
         if not isinstance(dataloader, EvalLoader):
             raise UserError("The evaluation loaders cannot be replaced: change the data set or the collator.")
         loss_only = self.args.prediction_loss_only if prediction_loss_only is None else prediction_loss_only
-        return self.evaluation.run(dataloader, description, metric_key_prefix, loss_only, ignore_keys)
+        self.callback_handler.eval_dataloader, model, started = dataloader, self.model, time.monotonic()
+
+        def predict(inputs: Inputs) -> tuple:
+            wanted = "inputs" in self.args.include_for_metrics
+            main_input = inputs[getattr(model, "main_input_name", "input_ids")] if wanted else None
+            loss, logits, labels = self.prediction_step(model, inputs, loss_only, ignore_keys=ignore_keys)
+            if loss is not None:
+                losses.require_loss_func_was_used(self.compute_loss_func)
+            if logits is not None and self.preprocess_logits_for_metrics is not None:
+                logits = self.preprocess_logits_for_metrics(logits, labels)
+            self.notify("on_prediction_step")
+            return loss, (logits, labels, main_input)
+
+        with ranks.watched():
+            with self.evaluating(dataloader.all_columns, "evaluation data"):
+                given = self.passes, predict, self.targets_in
+                result = evaluation.run(dataloader, *given, description, self.stop)
+            predictions, labels, inputs = result.per_row
+            metrics = {} if result.loss is None else {"loss": result.loss}
+            if predictions is not None:
+                predictions, labels = self.post_process(dataloader.all_columns, predictions, labels)
+            metrics["samples"] = len(predictions) if isinstance(predictions, list) else result.rows
+            if predictions is not None and labels is not None and self.compute_metrics is not None:
+                scored = transformers.EvalPrediction(predictions, labels, inputs)
+                metrics |= evaluation.score(self.compute_metrics, scored)
+        self.reporter.count_evaluated(result.tokens, time.monotonic() - started)
+        prefix = f"{metric_key_prefix}_"
+        named = {prefix + key.removeprefix(prefix): value for key, value in metrics.items()}
+        return EvalLoopOutput(predictions, labels, named, int(metrics["samples"]))
+
+    @contextmanager
+    def evaluating(self, data: Rows, what: str) -> Iterator[None]:
+        """Get the model ready to run on `data` outside training, once the ranks agree on both."""
+        with ranks.watched():
+            if not self.is_in_train:  # training has compared the models, and keeps them alike
+                setup.agree_on_model(self)
+            agreement.on_data(data, what, self.args)
+            if not self.is_prepared:
+                preparation.prepare_for_evaluation(self.model, self.accelerator, self.is_fsdp_enabled)
+                self.is_prepared = True
+            if self.output.is_trained:
+                weights.share_buffers(self.model)
+            if callable(getattr(self.optimizer, "eval", None)):
+                self.optimizer.eval()  # schedule-free optimisers keep two sets of weights
+            precision = preparation.full_eval_precision(self.model.eval(), self.args, self.is_fsdp_enabled)
+            with nullcontext() if self.is_in_train else precision:
+                yield
+                weights.reshard(self.model)
 
     def predict(
         self,
@@ -281,14 +380,13 @@ class Trainer(transformers.Trainer):
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         folder = Path(output_dir or self.args.output_path)
-        is_final = self.run_state is not None and not self.is_in_train
-        with self.output.saving_model(folder, is_final):
-            self.checkpointer.save_model(folder, is_final)
-        if is_final and not self.is_in_job:
-            self.checkpointer.mark_finished()
+        with self.output.saving_model(folder, self.is_trained):
+            self.checkpointer.save_model(self.parts, folder, self.is_trained)
+        if self.is_trained and not self.is_in_job:
+            self.checkpointer.mark_finished(self.state)
         is_pushed_later = _internal_call or self.is_in_job
         if self.args.push_to_hub and not is_pushed_later and folder == self.args.output_path:
-            self.publisher.push("Model save")
+            self._push("Model save")
 
     def save_state(self) -> None:
         self.output.write_state(self.state)
@@ -298,7 +396,7 @@ class Trainer(transformers.Trainer):
 
     def create_model_card(self, *details: object, **keywords: object) -> None:
         given = inspect.signature(super().create_model_card).bind(*details, **keywords)
-        self.output.write_model_card(self.publisher.card(**given.arguments))
+        self._write_card(given.arguments)
 
     def init_hf_repo(self, token: str | None = None, private: bool | None = None) -> None:
         """Make the repository on the Hub, or find it, and check that the token may write to it."""
@@ -319,7 +417,7 @@ class Trainer(transformers.Trainer):
         if self.hub_model_id is None:
             self.init_hf_repo(token, private)
         self.save_model(_internal_call=True)
-        upload = self.publisher.push(commit_message, token, revision, **card)
+        upload = self._push(commit_message, {"token": token, "revision": revision}, **card)
         return self.publisher.uploader.wait() if blocking and not self.is_in_job else upload
 
     def publish(self, **card: Any) -> None:
@@ -328,6 +426,21 @@ class Trainer(transformers.Trainer):
         if not self.args.push_to_hub:
             self.create_model_card(**card)
         elif self.is_in_job and self.checkpointer.model_files is not None:
-            self.publisher.push("End of training", **card)
+            self._push("End of training", **card)
         else:
             self.push_to_hub(**card)
+
+    def _write_card(self, given: dict) -> str:
+        scores, shown = self.output.scores_for_card(self.state.log_history)
+        tokenizer = self.processing_class
+        text = card.write(self.args, self.model, tokenizer, scores, shown, self.hub_model_id, given)
+        self.output.write_model_card(text)
+        return text
+
+    def _push(self, message: str | None, where: dict | None = None, **given: Any) -> Future | None:
+        if ranks.rank() != 0:
+            return None
+        self.notify("on_push_begin")
+        text = self._write_card(given)
+        where = {"repo_id": self.hub_model_id, **(where or {})}
+        return self.publisher.push(self.checkpointer.model_files or [], text, message, **where)

@@ -1,6 +1,5 @@
 """Whether our attention suits a model, and whether rows can share one flat sequence."""
 
-from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
 import torch
@@ -11,17 +10,8 @@ from transformers import PreTrainedModel
 from ... import anatomy, private
 from ...batching import attention, flat
 from ...storage import weights
-from .trial import (
-    TOLERANCE,
-    differ,
-    equal_rounding,
-    has_setting,
-    least_rounding,
-    made_up_row,
-    output_of,
-    probing,
-    reads_tokens,
-)
+from . import trial
+from .trial import TOLERANCE, differ, made_up_row, output_of, probing, reads_tokens
 
 LENGTHS = (5, 70, 11)  # one is past the usual local window of an encoder
 AGAINST_FLAT_PASSES = ("layerdrop", "is_encoder_decoder", "output_hidden_states", "output_router_logits")
@@ -50,7 +40,7 @@ def try_attention(model: nn.Module) -> bool:
 def try_flat_passes(model: nn.Module) -> bool:
     """Install flat passes, and keep them only if each row comes out as it does alone."""
     inner = weights.core(model)
-    if not reads_tokens(inner) or any(has_setting(inner, name) for name in AGAINST_FLAT_PASSES):
+    if not reads_tokens(inner) or any(trial.has_setting(inner, name) for name in AGAINST_FLAT_PASSES):
         return False
     if getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False):  # it lengthens rows
         return False
@@ -67,13 +57,14 @@ def try_flat_passes(model: nn.Module) -> bool:
 
 
 def _mixes_rows(model: PreTrainedModel, layers: nn.ModuleList) -> bool:
-    lengths = [min(length, anatomy.position_limit(model.config) or length) for length in LENGTHS]
+    limit = anatomy.position_limit(model.config)
+    lengths = [min(length, limit or length) for length in LENGTHS]
     first, *others = rows = [made_up_row(model, length, seed) for seed, length in enumerate(lengths)]
-    with least_rounding(model) as tolerance:
+    with trial.least_rounding(model) as tolerance:
         pairs = zip(rows, _in_one_sequence(model, layers, rows), strict=True)
         if any(differ(output_of(model.base_model, row)[0], line, tolerance) for row, line in pairs):
             return True
-    with equal_rounding(model) as tolerance:
+    with trial.equal_rounding(model) as tolerance:
         neighbours = first, made_up_row(model, lengths[0], seed=len(rows))
         outputs = (_in_one_sequence(model, layers, [row, *others])[1:] for row in neighbours)
         return any(differ(one, other, tolerance) for one, other in zip(*outputs, strict=True))
@@ -89,16 +80,3 @@ def _in_one_sequence(model: PreTrainedModel, layers: nn.ModuleList, rows: list[T
     if seen != [1]:
         raise LookupError("the model does not hand the plan to its layers")
     return [line[: row.shape[1]] for line, row in zip(hidden, rows, strict=True)]
-
-
-@torch.no_grad()
-def loss_is_unchanged(model: nn.Module, loss: Callable[[bool], Tensor]) -> bool:
-    """Whether `loss(is_flat)` is the same either way. An edited one may look inside the layers."""
-    inner, losses = weights.core(model), []
-    with probing(model), torch.compiler.set_stance("force_eager"), suppress(Exception):
-        with least_rounding(inner) as tolerance:
-            for is_flat in (False, True):
-                torch.manual_seed(0)
-                losses.append(loss(is_flat))
-        return not differ(losses[0], losses[1], tolerance)
-    return False

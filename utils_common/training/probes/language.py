@@ -7,17 +7,8 @@ from transformers import PreTrainedModel
 
 from ...anatomy import linear_part, replaced
 from ...storage import weights
-from .trial import (
-    LENGTH,
-    PADDING,
-    differ,
-    equal_rounding,
-    least_rounding,
-    made_up_row,
-    output_of,
-    probing,
-    reads_tokens,
-)
+from . import trial
+from .trial import LENGTH, PADDING, differ, made_up_row, output_of, probing, reads_tokens
 
 
 @torch.no_grad()
@@ -26,7 +17,7 @@ def sees_the_future(model: nn.Module) -> bool:
         return False
     row, half = made_up_row(inner), LENGTH // 2
     other = torch.cat([row[:, :half], made_up_row(inner, seed=1)[:, half:]], dim=1)
-    with probing(inner), equal_rounding(inner) as tolerance:
+    with probing(inner), trial.equal_rounding(inner) as tolerance:
         first, second = (output_of(inner, ids)[:, :half] for ids in (row, other))
     return differ(first, second, tolerance)
 
@@ -39,19 +30,11 @@ def generates_with_padding(model: nn.Module) -> bool:
 
     def logits(padding: int) -> Tensor:
         ids, mask = pad(row, (padding, 0), value=int(row[0, 0])), pad(torch.ones_like(row), (padding, 0))
-        options = {
-            "min_new_tokens": 2,
-            "max_new_tokens": 2,
-            "do_sample": False,
-            "num_beams": 1,
-            "pad_token_id": 0,
-        }
-        made = inner.generate(
-            ids, attention_mask=mask, output_logits=True, return_dict_in_generate=True, **options
-        )
-        return torch.stack(made.logits)
+        options = {"min_new_tokens": 2, "max_new_tokens": 2, "do_sample": False, "num_beams": 1}
+        options |= {"pad_token_id": 0, "output_logits": True, "return_dict_in_generate": True}
+        return torch.stack(inner.generate(ids, attention_mask=mask, **options).logits)
 
-    with probing(inner), torch.compiler.set_stance("force_eager"), least_rounding(inner) as tolerance:
+    with probing(inner), torch.compiler.set_stance("force_eager"), trial.least_rounding(inner) as tolerance:
         return not differ(logits(0), logits(PADDING), tolerance)
 
 
@@ -66,17 +49,13 @@ def has_plain_head(model: PreTrainedModel) -> bool:
     if type(linear_part(head)) is not torch.nn.Linear or "forward" in vars(head):
         return False
     ids = torch.arange(4, device=head.weight.device).view(1, 4)
-    known = (
-        torch.linspace(-100, 100, 4 * linear_part(head).out_features, device=ids.device)
-        .view(1, 4, -1)
-        .to(head.weight.dtype)
-    )
+    known = torch.linspace(-100, 100, 4 * linear_part(head).out_features, device=ids.device)
+    known = known.view(1, 4, -1).to(head.weight.dtype)
     if getattr(model, "loss_type", "") is None:  # as in GPT-2, where it means the default and a warning
         model.loss_type = "ForCausalLM"
     with probing(model), replaced(head, lambda hidden: known.clone()):
         output = model(input_ids=ids, labels=ids)
     same_logits = output.logits.shape == known.shape and torch.equal(output.logits.float(), known.float())
-    same_loss = torch.isclose(
-        output.loss.float(), cross_entropy(known[0, :-1].float(), ids[0, 1:]), rtol=1e-6
-    )
+    expected = cross_entropy(known[0, :-1].float(), ids[0, 1:])
+    same_loss = torch.isclose(output.loss.float(), expected, rtol=1e-6)
     return same_logits and bool(same_loss) and getattr(output, "aux_loss", None) is None

@@ -1,6 +1,6 @@
 """Whether a model takes batches, and whether padding changes what it gives."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -10,18 +10,8 @@ from transformers import PreTrainedModel
 
 from ...storage import weights
 from ..sparse_attention import sparse_parts
-from .trial import (
-    PADDING,
-    differ,
-    end_token,
-    equal_rounding,
-    fails,
-    least_rounding,
-    made_up_row,
-    output_of,
-    probing,
-    reads_tokens,
-)
+from . import trial
+from .trial import PADDING, differ, fails, made_up_row, output_of, probing, reads_tokens
 
 
 @dataclass(frozen=True)
@@ -32,16 +22,14 @@ class Traits:
     takes_padding: bool = True
     counted_token: int | None = None  # every row of a batch must hold it equally often
 
-    def can_share(self, rows: list[Mapping]) -> bool:
+    def can_share(self, rows: Sequence[Mapping]) -> bool:
         ids = [torch.as_tensor(row["input_ids"]) for row in rows]
         if not self.takes_padding:
             is_padded = any(0 in row.get("attention_mask", ()) for row in rows)
             if is_padded or len(set(map(len, ids))) > 1:
                 return False
-        if (
-            self.counted_token is not None
-            and len({int((row == self.counted_token).sum()) for row in ids}) > 1
-        ):
+        token = self.counted_token
+        if token is not None and len({int((row == token).sum()) for row in ids}) > 1:
             return False
         return self.takes_batches
 
@@ -55,7 +43,7 @@ def find_traits(model: nn.Module, padding_side: str) -> Traits:
             return Traits()
         if fails(inner, row.repeat(2, 1)):
             return Traits(takes_batches=False, takes_padding=False)
-        uneven, end = row.repeat(2, 1), end_token(inner)
+        uneven, end = row.repeat(2, 1), trial.end_token(inner)
         uneven[0, 1] = row[0, -1]
         return Traits(
             takes_padding=not sparse_parts(inner) and not _padding_matters(inner, row, padding_side),
@@ -74,13 +62,13 @@ def _padding_matters(model: PreTrainedModel, row: Tensor, side: str) -> bool:
     # The backbone shows a leak that a new head's small weights, or a padding token of zeros, would hide.
     padding, word = getattr(model.config.get_text_config(), "pad_token_id", None) or 0, int(row[0, 0])
     has_backbone = model.base_model is not model and not fails(model.base_model, row)
-    with least_rounding(model) as tolerance:
+    with trial.least_rounding(model) as tolerance:
         for part, filler in [(model, padding), *[(model.base_model, word)] * has_backbone]:
             alone = output_of(part, row)
             if differ(alone, padded(part, filler, alone), tolerance):
                 return True
     if not has_backbone:
         return False
-    with equal_rounding(model) as tolerance:
+    with trial.equal_rounding(model) as tolerance:
         one, other = (padded(model.base_model, filler, alone) for filler in (padding, word))
     return differ(one, other, tolerance)

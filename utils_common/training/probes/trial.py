@@ -105,9 +105,8 @@ def made_up_row(model: PreTrainedModel, length: int = LENGTH, seed: int = 0) -> 
     config = model.config.get_text_config()
     size = getattr(config, "vocab_size", 100)
     special = [value for name, value in vars(config).items() if name.endswith(("token_id", "token_index"))]
-    plain = torch.tensor(
-        [token for token in range(size // 4, size // 4 + min(size // 2, 500)) if token not in special]
-    )
+    middle = range(size // 4, size // 4 + min(size // 2, 500))
+    plain = torch.tensor([token for token in middle if token not in special])
     ids = plain[torch.randint(len(plain), (1, length), generator=torch.Generator().manual_seed(seed))]
     if (end := end_token(model)) is not None:
         ids[0, -1] = end

@@ -4,28 +4,31 @@ import inspect
 import math
 import signal
 import sys
+from collections.abc import Collection
 from contextlib import nullcontext
-from typing import TYPE_CHECKING, NamedTuple, NoReturn
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import torch
+from transformers.trainer_callback import ExportableState, TrainerState
 from transformers.trainer_pt_utils import get_model_param_count
 from transformers.trainer_utils import speed_metrics
 
-from .. import private
-from ..batching.loaders import Batch, Position, TrainLoader
-from ..batching.streams import reseed
-from ..collate import count_tokens
-from ..console import log
-from ..distributed import ranks
-from ..distributed.signals import Interrupted, StopRequest, exit_code
-from ..errors import UserError
-from .feeding import updates_in_backward
-from .losses import require_loss_func_was_used
-from .state import RunState
-from .tally import ScaleWatch, Tally
+from ... import private
+from ...arguments import TrainingArguments
+from ...batching.loaders import Batch, Position, TrainLoader
+from ...batching.streams import reseed
+from ...collate import count_tokens
+from ...console import log
+from ...distributed import ranks
+from ...distributed.signals import Interrupted, StopRequest, exit_code
+from ...errors import UserError
+from ..losses import require_loss_func_was_used
+from ..state import RunState
+from ..tally import ScaleWatch, Tally
 
 if TYPE_CHECKING:
-    from .trainer import Trainer
+    from ..trainer import Trainer
 
 FLOPS_A_WEIGHT = 6  # for one token: a multiply and an add forward, and twice that backward
 
@@ -44,16 +47,23 @@ def _follows_metric(scheduler: torch.optim.lr_scheduler.LRScheduler) -> bool:
     return "metrics" in inspect.signature(scheduler.step).parameters
 
 
+def new_state(trainer: "Trainer") -> TrainerState:
+    listeners = [*trainer.callback_handler.callbacks, trainer.control]
+    stateful: list = [one for one in listeners if isinstance(one, ExportableState)]
+    return TrainerState(stateful_callbacks=stateful)
+
+
+def best_metric_among(names: Collection[str], args: TrainingArguments) -> str:
+    if (name := "eval_" + str(args.metric_for_best_model).removeprefix("eval_")) not in names:
+        raise UserError(f"--metric_for_best_model: there is no {name}. Choose from {', '.join(names)}.")
+    return name
+
+
 class Loop:
     """One call of `Trainer.train`, on a model that is already prepared and, if need be, restored."""
 
     def __init__(
-        self,
-        trainer: "Trainer",
-        loader: TrainLoader,
-        run: RunState,
-        stop: StopRequest,
-        ignore_keys: list[str] | None,
+        self, trainer: "Trainer", loader: TrainLoader, run: RunState, stop: StopRequest, ignore_keys: Any
     ) -> None:
         self.trainer, self.loader, self.run = trainer, loader, run
         self.stop, self.ignore_keys = stop, ignore_keys
@@ -86,10 +96,9 @@ class Loop:
 
         steps = state.global_step - run.uncounted_steps
         rows = self.length.rows * steps / state.max_steps
-        return speed_metrics("train", run.started_at, num_samples=rows, num_steps=steps) | {
-            "total_flos": state.total_flos,
-            "train_loss": (run.logged_loss + run.unlogged_loss) / max(steps, 1),
-        }
+        speeds = speed_metrics("train", run.started_at, num_samples=rows, num_steps=steps)
+        loss = (run.logged_loss + run.unlogged_loss) / max(steps, 1)
+        return speeds | {"total_flos": state.total_flos, "train_loss": loss}
 
     def _train_epoch(self, epoch: int) -> None:
         trainer, steps = self.trainer, self.length.steps_an_epoch
@@ -118,7 +127,7 @@ class Loop:
         """Returns the gradient's norm, and the learning rate that was used."""
         trainer, args, state = self.trainer, self.args, self.state
         targets = [trainer.targets_in(batch.inputs) for batch in batches]
-        if (len(batches) > 1 or ranks.world_size() > 1) and updates_in_backward(trainer):
+        if (len(batches) > 1 or ranks.world_size() > 1) and trainer.updates_in_backward:
             raise UserError(
                 "This optimiser updates the weights during the backward pass, so a step must be a single "
                 "pass: one process, no --gradient_accumulation_steps, and a model that takes padding."
@@ -184,10 +193,8 @@ class Loop:
         reduces = last or trainer.is_fsdp_enabled or self.args.ddp_static_graph
         copies = trainer.passes.is_compiled and not last
         unset = [weight for weight in self.model.parameters() if weight.grad is None] if copies else []
-        with (
-            nullcontext() if reduces else accelerator.no_sync(self.model),
-            trainer.passes.running(batch, is_training=True) as inputs,
-        ):
+        syncing = nullcontext() if reduces else accelerator.no_sync(self.model)
+        with syncing, trainer.passes.running(batch, is_training=True) as inputs:
             loss = trainer.training_step(self.model, inputs, targets or 1)
         for weight in unset:  # a first gradient lies in a CUDA graph's buffer, which the next pass reuses
             if weight.grad is not None:
@@ -218,16 +225,29 @@ class Loop:
             elif is_best and self.args.load_best_model_at_end:
                 trainer.control.should_save = True  # even between two --save_steps
         if trainer.control.should_save:
-            trainer.checkpointer.save(self.run)
+            self._save(resumable=False)
             trainer.notify("on_save")
 
+    def _save(self, resumable: bool) -> None:
+        trainer, state, is_last = self.trainer, self.state, self.trainer.control.should_training_stop
+
+        def upload(path: Path, model_files: list[str]) -> None:
+            if self.args.push_to_hub and ranks.rank() == 0 and self.args.hub_strategy != "end":
+                trainer.notify("on_push_begin")
+                trainer.publisher.push_checkpoint(path, model_files, is_last, repo_id=trainer.hub_model_id)
+
+        state.stateful_callbacks = new_state(trainer).stateful_callbacks
+        self.run.stopped_early_in = state.max_steps if is_last else None
+        trainer.checkpointer.save(trainer.parts, state, self.run, resumable, upload)
+
     def _evaluate(self) -> dict[str, float]:
-        self.run.evaluation_due = True
+        self.run.evaluation_due, self.trainer.stop = True, self.stop
         try:
-            with self.trainer.evaluation.stopped_by(self.stop):
-                metrics = self.trainer.evaluate(ignore_keys=self.ignore_keys)
+            metrics = self.trainer.evaluate(ignore_keys=self.ignore_keys)
         except Interrupted as interruption:
             self._save_and_exit(*interruption.args)
+        finally:
+            self.trainer.stop = None
         self.run.evaluation_due = False
         return metrics
 
@@ -236,7 +256,7 @@ class Loop:
         args, state = self.args, self.state
         if args.metric_for_best_model is None:
             return False
-        score = self.trainer.evaluation.best_metric_in(metrics)
+        score = metrics[best_metric_among(metrics, args)]
         if _follows_metric(self.trainer.lr_scheduler):
             self.trainer.lr_scheduler.step(score)
         if state.best_metric is None:
@@ -252,8 +272,7 @@ class Loop:
         step = self.state.global_step
         if step not in (0, self.trainer.checkpointer.resumable_step):
             self._settle()
-            self.trainer.checkpointer.save(self.run, resumable=True)
-        log.warning(
-            f"{signal.Signals(number).name} at step {step}. Run the same command to go on from there."
-        )
+            self._save(resumable=True)
+        name = signal.Signals(number).name
+        log.warning(f"{name} at step {step}. Run the same command to go on from there.")
         sys.exit(exit_code(number))

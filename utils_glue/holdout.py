@@ -1,4 +1,4 @@
-"""Which rows a run uses: those held out for validation, and the first few if that is asked for."""
+"""The rows that a classifier's run uses. Each class gives its share to the hold-out."""
 
 from collections.abc import Callable
 
@@ -7,31 +7,22 @@ from datasets import Dataset
 
 from utils_common import TrainingArguments
 from utils_common.console import log
-from utils_common.data import splits
-from utils_common.data.sources import first_rows
+from utils_common.flags import DataArguments
+from utils_common.task import Tables, splits
 
 from .examples import KEY
-from .flags import GlueDataArguments
 
 SCORE_BANDS = 10  # the strata of a regression
 
 
-def choose_rows(
-    tables: dict[str, Dataset], value: Callable, data_args: GlueDataArguments, args: TrainingArguments
-) -> dict[str, Dataset]:
-    """`value` gives a label's class id, score or tags."""
-    holds_out = args.do_eval and not splits.in_phase(tables, "eval")
-    if holds_out:
-        whole, percentage = tables["train"], data_args.validation_split_percentage
-        strata = _strata([value(label) for label in whole["label"][:]])
-        kept, held = splits.hold_out(whole[KEY][:], strata, percentage, args.seed_for_data)
-        parts = {"train": kept, "validation": held}
-        tables = tables | {split: whole.select(rows, keep_in_memory=True) for split, rows in parts.items()}
-        splits.note_held_out(tables["validation"]["id"][:], percentage, args)
-    used = {split: first_rows(table, split, data_args) for split, table in tables.items()}
-    if args.do_train and args.do_eval:
-        splits.count_overlap({split: table[KEY][:] for split, table in used.items()}, args)
-    if "train" in used and len(used["train"]) < len(tables["train"]):
+def choose_rows(tables: Tables, value: Callable, data_args: DataArguments, args: TrainingArguments) -> Tables:
+    """Hold out and limit the rows. `value` gives a label's class id, score or tags."""
+
+    def strata(table: Dataset) -> list[int]:
+        return _strata([value(label) for label in table["label"][:]])
+
+    used = splits.choose_rows(tables, splits.each(KEY, str), strata, data_args, args)
+    if "train" in used and data_args.max_train_samples:
         left, before = (_classes_in(rows["train"], value) for rows in (used, tables))
         if left < before:
             log.warning(

@@ -1,0 +1,1 @@
+"""A run from its start to its end. It is the only part that knows the Trainer."""

@@ -1,0 +1,72 @@
+"""Whether a loss is what its Trainer says: the same on flat passes, and a mean over independent rows."""
+
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ...batching.streams import ResumableStream
+from ...data import rows
+from ...storage import weights
+from .trial import TOLERANCE, least_rounding, probing
+
+CANDIDATES = 256
+KEPT_TOKENS = 24, 32  # of a language model's rows, whose targets are at the end
+
+
+def sample_of(data: rows.Rows, may_cut: bool) -> list[dict]:
+    """Pick up to three short rows that differ in their length and their label."""
+    if rows.is_stream(data):  # another program's stream may not bear being read
+        short = rows.head(data, 2) if isinstance(data, ResumableStream) else []
+    else:
+        short = rows.fetch(data, np.argsort(rows.lengths(data))[: 2 if may_cut else CANDIDATES].tolist())
+    if not short or not rows.length(short[0]):
+        return []
+    if may_cut:
+        return [_end_of(row, kept) for row, kept in zip(short, KEPT_TOKENS, strict=False)]
+    lengths = [rows.length(row) for row in short]
+    labels = [str(row.get("labels", row.get("label"))) for row in short]
+    others = {next((n for n, one in enumerate(kind) if one != kind[0]), -1) for kind in (lengths, labels)}
+    return [dict(short[number]) for number in sorted({0, *others})]
+
+
+def _end_of(row: dict, tokens: int) -> dict:
+    return {name: one[-tokens:] if np.shape(one) == (rows.length(row),) else one for name, one in row.items()}
+
+
+@dataclass
+class LossTrial:
+    model: nn.Module
+    summed_loss: Callable[[list[dict], bool], Tensor]  # of some rows, on a flat pass or a padded one
+    sample: list[dict]
+    is_training: bool
+    tolerance: float = TOLERANCE
+
+    @torch.no_grad()
+    def loss(self, batch: list[dict], is_flat: bool = False, seed: int = 0) -> float:
+        """Compute a summed loss with no dropout and the least rounding. It is NaN if that fails."""
+        with probing(self.model), torch.compiler.set_stance("force_eager"), suppress(Exception):  # noqa: SIM117
+            with least_rounding(weights.core(self.model)) as self.tolerance:
+                self.model.training = self.is_training  # for a loss that asks; the layers stay as they are
+                torch.manual_seed(seed)
+                return float(self.summed_loss(batch, is_flat))
+        return math.nan
+
+    def agree(self, first: float, second: float) -> bool:
+        return math.isclose(first, second, rel_tol=self.tolerance, abs_tol=1e-6)
+
+    def takes_flat_passes(self) -> bool:
+        """An edited loss may look inside the layers."""
+        return self.agree(self.loss(self.sample), self.loss(self.sample, is_flat=True))
+
+    def couples_rows(self) -> bool:
+        """Whether the loss of some rows differs from the sum of each one's. A random one cannot be judged."""
+        batch = [self.sample[0], *self.sample]  # uneven, so that a mean in the wrong place shows
+        if not self.agree(whole := self.loss(batch), self.loss(batch, seed=1)):
+            return False
+        first, *others = (self.loss([row]) for row in self.sample)
+        return not self.agree(whole, 2 * first + sum(others))
