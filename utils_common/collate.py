@@ -3,12 +3,14 @@
 import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from torch.nn.functional import pad
 
 from . import devices
+from .errors import UserError
 
 IGNORE = -100  # the label that losses skip
 
@@ -19,6 +21,10 @@ Inputs = dict[str, torch.Tensor]  # one batch
 
 def _filler(column: str, pad_token_id: int) -> int:
     return {"input_ids": pad_token_id, "labels": IGNORE}.get(column, 0)
+
+
+def _is_nested(cell: Any) -> bool:
+    return (isinstance(cell, list | tuple) or np.ndim(cell) > 0) and len(cell) > 0 and np.ndim(cell[0]) > 0
 
 
 def _is_per_token(column: str, dtype: torch.dtype, declared: Collection[str]) -> bool:
@@ -39,10 +45,23 @@ class PadCollator:
     per_token: Collection[str] = PER_TOKEN
 
     def __call__(self, rows: Sequence[Mapping]) -> dict:
+        if _is_nested(rows[0]["input_ids"]):
+            return self._with_choices(rows)
         lengths = [len(row["input_ids"]) for row in rows]
         columns = {name: [row[name] for row in rows] for name in rows[0]}
         columns.setdefault("attention_mask", [np.ones(length, dtype=int) for length in lengths])
         return {name: self._stack(name, values, lengths) for name, values in columns.items()}
+
+    def _with_choices(self, rows: Sequence[Mapping]) -> dict:
+        """Collate rows that hold several sequences each, into tensors of rows by choices by tokens."""
+        count, names = len(rows[0]["input_ids"]), [name for name in rows[0] if _is_nested(rows[0][name])]
+        if any(len(row["input_ids"]) != count for row in rows):
+            raise UserError("Each row needs as many sequences in its input_ids, such as one for each choice.")
+        flat = self([{name: row[name][n] for name in names} for row in rows for n in range(count)])
+        rest = {
+            name: self._stack(name, [row[name] for row in rows], []) for name in rows[0] if name not in names
+        }
+        return rest | {name: value.unflatten(0, (-1, count)) for name, value in flat.items()}
 
     def _stack(self, column: str, values: list, lengths: list[int]) -> torch.Tensor | list:
         if any(value is None or isinstance(value, str) for value in values):

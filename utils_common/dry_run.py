@@ -2,6 +2,7 @@
 
 from itertools import groupby
 
+import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from .collate import IGNORE
@@ -33,15 +34,15 @@ def dry_run(trainer: Trainer, features: dict[str, rows.Rows]) -> None:
         if len(text) > SHOWN_CHARACTERS:
             text = f"{text[: SHOWN_CHARACTERS // 2]} ... {text[-SHOWN_CHARACTERS // 2 :]}"
         targets = {name: row[name] for name in trainer.label_names if isinstance(row.get(name), int | float)}
-        facts = {"tokens": len(row["input_ids"]), "text": repr(text), **targets}
+        facts = {"tokens": int(np.hstack(row["input_ids"]).size), "text": repr(text), **targets}
         log_table(f"Row {number} of the {first_split} data", facts)
 
     report: dict[str, object] = {}
     if args.do_train:
         report["loss of one step"] = trainer.train().training_loss
-    # A language model's test rows are only prompts.
+    # Validation rows come first, as they have labels. A language model's test rows are only prompts.
     unscored = ("train", "test") if trainer.predicts_next_token else ("train",)
-    if scored := next((split for split in features if split not in unscored), None):
+    if scored := next((split for split in sorted(features, reverse=True) if split not in unscored), None):
         batch = rows.head(features[scored], args.per_device_eval_batch_size)
         metrics = trainer.predict(batch).metrics or {}
         report[f"loss of one {scored} batch"] = metrics.get("test_loss", "no labels")

@@ -45,12 +45,19 @@ class GlueTrainer(Trainer):
     def check_loss(self, trial: LossTrial) -> None:
         """Also refuse a loss that leaves out the weights that the flags ask for."""
         super().check_loss(trial)
+        if "row_weight" not in trial.sample[0]:
+            return
         row: dict = trial.sample[0] | {"row_weight": 1.0}
-        if "tag_weight" in row:
-            row["labels"] = np.ones(len(row["labels"]), np.float32)
-        for name in trial.sample[0].keys() & GlueTrainer.extra_columns:
-            light, heavy = (trial.loss([row | {name: np.full(np.shape(row[name]), n)}]) for n in (1.0, 9.0))
-            if light and math.isclose(light, heavy, rel_tol=1e-6):
+        label = np.asarray(row["labels"])
+        other = row | {"labels": 1 - label if label.dtype.kind == "f" else int(label == 0)}
+        heavy, tags = {"row_weight": 9.0}, {"tag_weight": 9 * np.asarray(row.get("tag_weight", 1))}
+        # The two batches of a pair have one divisor, and differ only in their weights.
+        pairs = {"row_weight": ([row | heavy, other], [row, other | heavy])}
+        pairs |= {"tag_weight": ([row, other], [row | tags, other | tags])} if "tag_weight" in row else {}
+        if trial.agree(trial.loss([row]), trial.loss([other])):
+            del pairs["row_weight"]  # equal losses cannot show it
+        for name, batches in pairs.items():
+            if math.isclose(*map(trial.loss, batches), rel_tol=1e-6):
                 raise UserError(
                     f"This loss leaves out inputs[{name!r}], so --class_weights or --weight_column_name "
                     "would do nothing. Use it as run_glue.py does, or drop the flag."

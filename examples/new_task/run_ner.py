@@ -9,7 +9,7 @@ Each row has a list of `tokens`, which are words, and as many `ner_tags`: O, B-<
 
 import re
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,7 @@ from transformers import PreTrainedTokenizerBase as Tokenizer
 
 from utils_common import Batch, Inputs, Trainer, UserError, cli, rank_zero_first
 from utils_common.flags import ModelArguments, PaddedDataArguments, flag
-from utils_common.task import IGNORE, Measure, Ratio, Row, RowTask, Tables
+from utils_common.task import IGNORE, ROW, Measure, Ratio, Row, RowTask, Tables
 
 
 @dataclass
@@ -31,18 +31,25 @@ class NerModelArguments(ModelArguments):
 
 def tokenize(batch: Batch, tokenizer: Tokenizer, max_length: int, labels: list[str]) -> BatchEncoding:
     """Turn `tokens` and `ner_tags` into what the model takes. Only a word's first token is tagged."""
-    features = tokenizer(batch["tokens"], is_split_into_words=True, truncation=True, max_length=max_length)
-    ids = {tag: number for number, tag in enumerate(labels)}
-    features["words"] = []  # for each token, the word that it starts, or -1
-    for row in range(len(batch["tokens"])):
-        words = [None, *features.word_ids(row)]
-        features["words"].append([-1 if word in (None, last) else word for last, word in pairwise(words)])
+    # Joined by spaces, the words get the tokens that they have when the model is served.
+    features = tokenizer(list(map(" ".join, batch["tokens"])), truncation=True, max_length=max_length)
+    features[ROW] = batch[ROW]  # so that you may drop or reorder the batch's rows
+    features["starts"] = [first_tokens(features, row, words) for row, words in enumerate(batch["tokens"])]
     if "ner_tags" in batch:
-        features["labels"] = [
-            [IGNORE if word < 0 else ids.get(tags[word], IGNORE) for word in words]
-            for words, tags in zip(features["words"], batch["ner_tags"], strict=True)
-        ]
+        ids, features["labels"] = {tag: number for number, tag in enumerate(labels)}, []
+        for tokens, starts, tags in zip(features.input_ids, features.starts, batch["ner_tags"], strict=True):
+            at = {start: ids.get(tag, IGNORE) for start, tag in zip(starts, tags, strict=True)}
+            features["labels"].append([at.get(place, IGNORE) for place in range(len(tokens))])
     return features
+
+
+def first_tokens(features: BatchEncoding, row: int, words: list[str]) -> list[int]:
+    """Find each word's first token, or -1 if it has none or was cut off."""
+    found = []
+    for start, end in pairwise(accumulate((len(word) + 1 for word in words), initial=0)):
+        tokens = (features.char_to_token(row, place) for place in range(start, end - 1))
+        found.append(next((token for token in tokens if token is not None), -1))
+    return found
 
 
 class MyTrainer(Trainer):
@@ -108,8 +115,7 @@ class EntityRecognition(RowTask):
 
     def decode(self, output: np.ndarray, feature: dict, row: dict) -> list[str]:
         """Tag each word. One that was cut off, or has no token, is O, so its entity counts as missed."""
-        said = dict(zip(feature["words"], output, strict=False))  # the rest of `output` is padding
-        return [self.labels[said[word]] if word in said else "O" for word in range(len(row["tokens"]))]
+        return ["O" if start < 0 else self.labels[output[start]] for start in feature["starts"]]
 
     def measures(self, predictions: list, labels: list) -> dict[str, Measure]:
         """Score whole entities, as seqeval does. Each is a ratio of sums over independent sentences."""

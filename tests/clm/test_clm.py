@@ -250,5 +250,5 @@ def positions_through_the_head(folder):
 
 
 def test_the_head_runs_only_where_there_is_a_target(tmp_path):
-    rows = (2 * 2 + 3 * 2 + 2) + 6 + 6  # the start-up trials', the step's and the evaluation's
+    rows = (2 * 2 + 7 * 2 + 2) + 6 + 6  # the start-up trials', the step's and the evaluation's
     assert spawn(1, positions_through_the_head, tmp_path).ok().values == [2 * rows]

@@ -10,9 +10,10 @@ import torch
 import transformers
 from seqeval import metrics
 
-from examples.new_task.run_ner import EntityRecognition
-from tests.helpers import faults
+from examples.new_task.run_ner import EntityRecognition, tokenize
+from tests.helpers import faults, tiny
 from tests.helpers.launch import ROOT, SAMPLES, commands, lines, read, results, script, torchrun, weight_gap
+from utils_common.task import ROW
 
 pytestmark = pytest.mark.cpu
 NER, DATA = ROOT / "examples/new_task/run_ner.py", SAMPLES / "entities.jsonl"
@@ -126,3 +127,77 @@ def test_a_bad_row_is_named(trained, tmp_path, row, words):
         NER,
         f"{using(trained, tmp_path)} --train_file {tmp_path}/a.jsonl --do_train",
     ).refused(words)
+
+
+@pytest.mark.parametrize("make", [tiny.byte_level, tiny.sentencepiece, tiny.wordpiece])
+def test_words_get_the_tokens_that_they_are_served_with(make):
+    tokenizer, batch = make(), {"tokens": [["we", "", "met", "the", "keeper"]], ROW: [0]}
+    features = tokenize(batch, tokenizer, 99, [])
+    ids, (first, empty, *starts) = features.input_ids[0], features.starts[0]
+    assert ids == tokenizer.encode("we  met the keeper") and empty == -1
+    for start, word in zip([first, *starts], ["we", "met", "the", "keeper"], strict=True):
+        assert word.startswith(tokenizer.decode(ids[start]).strip().removeprefix("▁"))
+
+
+MULTIPLE_CHOICE = """
+import numpy as np
+from datasets import List, Value
+from transformers import AutoModelForMultipleChoice
+from utils_common import Trainer, cli
+from utils_common.task import RowTask, Share
+
+class Choice(RowTask):
+    name, label_column = "multiple-choice", "answer"
+    columns = {"question": Value("string"), "choices": List(Value("string")), "answer": Value("int64")}
+
+    @staticmethod
+    def read_row(row):
+        cells = {"question": row.text("question"), "choices": row.texts("choices")}
+        return cells | {"answer": row.cells.get("answer")}
+
+    def decode(self, output, feature, row):
+        return output.argmax()
+
+    def measures(self, predictions, labels):
+        return {"accuracy": Share(np.equal(predictions, labels))}
+
+def tokenize(batch, tokenizer, max_length, labels):
+    rows = [tokenizer([one] * len(many), many) for one, many in zip(batch["question"], batch["choices"])]
+    features = {name: [row[name] for row in rows] for name in rows[0]}
+    return features | ({"labels": batch["answer"]} if "answer" in batch else {})
+
+def main():
+    task = Choice(flags := Choice.parse_flags(None))
+    features, model = task.make_features(tokenize, task.tables), task.load_model(AutoModelForMultipleChoice)
+    task.run(Trainer(model, flags.training, task.collator, **task.trainer_options(features)), features)
+
+cli.run(main)
+"""
+
+
+@pytest.mark.parametrize("extra", ["", "--pad_to_max_length"])
+def test_multiple_choice_equals_a_plain_loop(models, tmp_path, extra):
+    chance = random.Random(0)
+    texts = [
+        [" ".join(chance.choices(tiny.WORDS, k=chance.randrange(1, 6))) for _ in range(4)] for _ in range(20)
+    ]
+    rows = datasets.Dataset.from_list(
+        [{"question": one, "choices": many, "answer": len(one) % 3} for one, *many in texts]
+    )
+    rows.to_json(tmp_path / "a.jsonl")
+    rows.remove_columns("answer").to_json(tmp_path / "b.jsonl")
+    (tmp_path / "mine.py").write_text(MULTIPLE_CHOICE)
+    command = (
+        f"{using(models / 'bert', tmp_path)} --train_file {tmp_path}/a.jsonl --test_file {tmp_path}/b.jsonl"
+    )
+    command += f" --do_train --do_eval --do_predict --max_steps 2 {extra}"
+    assert "loss of one validation batch" in script(tmp_path / "mine.py", f"{command} --dry_run").ok().log
+    script(tmp_path / "mine.py", command, 2).ok()
+
+    model, tokenizer = (
+        transformers.AutoModelForMultipleChoice.from_pretrained(tmp_path / "out"),
+        tiny.wordpiece(),
+    )
+    for (one, *many), line in zip(texts, lines(tmp_path / "out/predict_predictions.jsonl"), strict=True):
+        scores = [model(torch.tensor([[tokenizer.encode(one, choice)]])).logits.item() for choice in many]
+        assert line["prediction"] == scores.index(max(scores))

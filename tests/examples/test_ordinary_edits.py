@@ -39,6 +39,7 @@ def test_the_plain_glue_trainer_uses_the_class_weights(flags, tmp_path, source):
     ("old", "new", "words"),
     [
         (' * inputs.get("row_weight", 1)', "", "leaves out inputs['row_weight']"),
+        (LOSS, "        loss = nn.functional.cross_entropy(outputs.logits, inputs['labels'])", "leaves out"),
         (
             "    trainer = MyTrainer(",
             "    from utils_common import Trainer\n    trainer = Trainer(",
@@ -59,6 +60,7 @@ COUPLED = {
         "        loss = nn.functional.cross_entropy(outputs.logits, inputs['labels'], "
         "losses.new_tensor([1, 9]))",
     ),
+    "the hardest rows": ("glue", LOSS, "        loss = losses.topk(min(4, len(losses))).values.mean()"),
     "a sum, and no mean": ("qa", LOSS, "        loss = losses.sum()"),
     "the square of a mean": ("clm", "weights=None)", "weights=None) ** 2"),
 }
@@ -142,3 +144,22 @@ def test_the_metric_flag_works_whatever_compute_metrics_returns(flags, models, t
     script(mine, f"{command} --output_dir {tmp_path}/out").ok()
     wrong = [row["label"] != row["prediction"] for row in lines(tmp_path / "out/eval_predictions.jsonl")]
     assert results(tmp_path / "out")["eval_error_rate"] == pytest.approx(sum(wrong) / len(wrong))
+
+
+def test_a_penalty_on_the_weights_goes_with_rows_of_weight_0(flags, tmp_path):
+    rows = [
+        {"text": text, "label": n % 2, "w": WEIGHTS[n]} for n, text in enumerate(TEXTS)
+    ]  # the shortest has 0
+    mine = edited(
+        "glue", tmp_path / "mine.py", LOSS, f"{LOSS} + sum(one.square().sum() for one in model.parameters())"
+    )
+    command = f"{flags('glue')} {write_rows(tmp_path / 'a.jsonl', rows)} {ONE_STEP} --weight_column_name w"
+    script(mine, f"{command} --gradient_accumulation_steps 2 --output_dir {tmp_path}/out").ok()
+
+
+def test_features_that_change_after_the_trainer_is_made_are_refused(flags, tmp_path):
+    late = "    features['train'] = features['train'].select(range(16))\n    task.run("
+    script(
+        edited("glue", tmp_path / "mine.py", "    task.run(", late),
+        f"{flags('glue')} {ONE_STEP} --output_dir {tmp_path}/out",
+    ).refused("have changed since")

@@ -136,3 +136,11 @@ def test_coverage(draw, metric):
         paired += low <= second - first <= high
     print(metric, alone / trials, paired / trials)
     assert 0.92 <= alone / trials <= 0.98 and 0.92 <= paired / trials <= 0.98
+
+
+def test_a_ratio_may_be_negative_and_its_counts_small():
+    marks = np.tile([1, -1, -1, -1], 10)
+    assert Ratio(marks, np.ones(40)).interval()[:2] == pytest.approx(
+        stats.ttest_1samp(marks, 0).confidence_interval()
+    )
+    assert Ratio((marks > 0) / 1000, np.full(40, 0.001)).value == pytest.approx(0.25)

@@ -4,7 +4,6 @@ import hashlib
 import json
 from collections.abc import Collection, Iterable, Mapping
 from itertools import islice
-from operator import length_hint
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -98,7 +97,7 @@ def per_token_columns(dataset: Rows) -> set[str]:
     if not len(sizes) or sizes.min() == sizes.max():
         return set()
     ends = fetch(dataset, [int(sizes.argmin()), int(sizes.argmax())])
-    fitting = ({name for name, cell in row.items() if length_hint(cell) == length(row)} for row in ends)
+    fitting = ({name for name, cell in row.items() if size(cell) == length(row)} for row in ends)
     return set.intersection(*fitting)
 
 

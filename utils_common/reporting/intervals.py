@@ -78,7 +78,7 @@ class Ratio:
 
     def __post_init__(self) -> None:
         self.sums, self.counts = np.asarray(self.sums, dtype=float), np.asarray(self.counts, dtype=float)
-        self._ratio = float(self.sums.sum() / max(self.counts.sum(), 1))
+        self._ratio = float(self.sums.sum() / (self.counts.sum() or 1))
 
     @property
     def value(self) -> float:
@@ -87,7 +87,7 @@ class Ratio:
 
     def _errors(self) -> np.ndarray:
         """What each row adds to the ratio's error."""
-        return (self.sums - self._ratio * self.counts) / max(self.counts.sum(), 1)
+        return (self.sums - self._ratio * self.counts) / (self.counts.sum() or 1)
 
     def _around(self, centre: float, errors: np.ndarray, counts: np.ndarray) -> Interval:
         clusters = np.arange(len(errors)) if self.clusters is None else np.asarray(self.clusters)
@@ -108,7 +108,9 @@ class Ratio:
             low, high, *_ = Share(np.full(found.units, bool(self._ratio))).interval()
             bounds = self.most * (low or 0), self.most * (high or 0)
             return Interval(*bounds, f"Wilson, by {self.by}", found.units)
-        low, high = np.clip([found.low, found.high], 0, self.most).tolist()
+        low, high = np.clip(
+            [found.low, found.high], 0 if self.sums.min() >= 0 else -np.inf, self.most
+        ).tolist()
         if self.exponential:
             low, high = np.exp([low, high]).tolist()
         return found._replace(low=low, high=high)

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from operator import methodcaller
 
 import numpy as np
 from transformers.trainer_utils import PredictionOutput
@@ -50,7 +51,10 @@ def write(trainer: Trainer, split: str, outcome: Outcome, metrics: Mapping[str, 
     if outcome.evidence is not None:
         folder.write_intervals(replace(outcome.evidence, split=split), metrics)
     if outcome.predictions is not None:
-        lines = (json.dumps(row, ensure_ascii=False) + "\n" for row in outcome.predictions)
+        lines = (
+            json.dumps(row, ensure_ascii=False, default=methodcaller("tolist")) + "\n"
+            for row in outcome.predictions
+        )
         folder.write_text(f"{splits.named(split, 'predictions')}.jsonl", "".join(lines))
     for name, content in outcome.files.items():
         folder.write_text(name, content) if isinstance(content, str) else folder.write_json(name, content)

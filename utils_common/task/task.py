@@ -48,6 +48,7 @@ class Task:
     flag_groups: ClassVar[tuple[type, ...]] = (ModelArguments, PaddedDataArguments)
     trainer_class: ClassVar[type[Trainer]] = Trainer  # what the script's Trainer must build on
     released_scripts: ClassVar[tuple[str, ...]] = ()  # those whose runs it resumes: a digest for each Python
+    _handed_out: Features = {}  # to the Trainer
     labels: Any = None  # what `tokenize` needs to know of them
 
     @classmethod
@@ -113,6 +114,7 @@ class Task:
 
     def trainer_options(self, features: Features) -> dict[str, Any]:
         """The Trainer's data sets, its tokenizer, and whatever else this task's Trainer needs."""
+        self._handed_out = dict(features)
         data = {"train_dataset": features.get("train"), "eval_dataset": validation_data(features)}
         return data | {"processing_class": self.tokenizer}
 
@@ -130,6 +132,8 @@ class Task:
         args, own_metrics = trainer.args, trainer.compute_metrics or self.score
         if not isinstance(trainer, self.trainer_class):
             raise UserError(f"This task needs a {self.trainer_class.__name__}, or a subclass of it.")
+        if any(features.get(split) is not given for split, given in self._handed_out.items()):
+            raise UserError("The features have changed since the Trainer got them. Change them before that.")
 
         def compute_metrics(result: EvalPrediction) -> dict[str, float]:
             scores, extra = own_metrics(result), self.extra_metrics

@@ -178,7 +178,7 @@ class Trainer(transformers.Trainer):
             self.passes.is_flat = False
             console.log.info("Passes: padded after all, as this loss comes out differently on flat ones")
         if trial.is_training and self.claim("loss_is_plain_mean") and self.passes.traits.takes_batches:
-            self.passes.couples_rows = trial.couples_rows()
+            self.passes.couples_rows = trial.couples_rows(self.args.per_device_train_batch_size)
 
     def claim(self, name: str) -> bool | None:
         """What this Trainer says of its loss: `loss_is_plain_mean` or `takes_flat_passes`."""

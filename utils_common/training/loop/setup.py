@@ -67,8 +67,8 @@ def _try_loss(trainer: "Trainer") -> None:
 
     def summed_loss(rows: list[dict], is_flat: bool) -> torch.Tensor:
         inputs = trainer.passes.move(maker.collate(rows), least_padding=1 if is_flat else None)
-        count = trainer.divisor(inputs)
-        return trainer.compute_loss(trainer.model, inputs, num_items_in_batch=count) * count
+        loss = trainer.compute_loss(trainer.model, inputs, num_items_in_batch=trainer.divisor(inputs))
+        return loss * trainer.count_targets(inputs)
 
     if sample := probes.sample_of(data, may_cut=trainer.predicts_next_token):
         sample = sample if trainer.passes.traits.can_share(sample) else sample[:1]

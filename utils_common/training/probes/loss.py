@@ -14,7 +14,7 @@ from ...data import rows
 from ...storage import weights
 from .trial import TOLERANCE, least_rounding, probing
 
-CANDIDATES = 256
+CANDIDATES, LARGEST_BATCH = 256, 32
 KEPT_TOKENS = 24, 32  # of a language model's rows, whose targets are at the end
 
 
@@ -63,10 +63,11 @@ class LossTrial:
         """An edited loss may look inside the layers."""
         return self.agree(self.loss(self.sample), self.loss(self.sample, is_flat=True))
 
-    def couples_rows(self) -> bool:
-        """Whether the loss of some rows differs from the sum of each one's. A random one cannot be judged."""
-        batch = [self.sample[0], *self.sample]  # uneven, so that a mean in the wrong place shows
+    def couples_rows(self, batch_size: int) -> bool:
+        """Whether a batch's loss differs from the sum of its rows'. A random one cannot be judged."""
+        times = max(1, (min(batch_size, LARGEST_BATCH) - 1) // len(self.sample))
+        batch = [self.sample[0], *self.sample * times]  # uneven, so that a mean in the wrong place shows
         if not self.agree(whole := self.loss(batch), self.loss(batch, seed=1)):
             return False
-        first, *others = (self.loss([row]) for row in self.sample)
-        return not self.agree(whole, 2 * first + sum(others))
+        each = [self.loss([row]) for row in self.sample]
+        return not self.agree(whole, each[0] + times * sum(each))

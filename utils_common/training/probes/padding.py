@@ -23,6 +23,8 @@ class Traits:
     counted_token: int | None = None  # every row of a batch must hold it equally often
 
     def can_share(self, rows: Sequence[Mapping]) -> bool:
+        if self == Traits():
+            return True
         ids = [torch.as_tensor(row["input_ids"]) for row in rows]
         if not self.takes_padding:
             is_padded = any(0 in row.get("attention_mask", ()) for row in rows)
