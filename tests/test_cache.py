@@ -59,7 +59,7 @@ def test_content_settings_and_code_each_count(flags, tmp_path):
 
 
 @pytest.mark.cpu
-@pytest.mark.parametrize(("node", "builders"), [("{node}", ["0", "2"]), ("0", ["0"])])
+@pytest.mark.parametrize(("node", "builders"), [("{node}", ["0", "2"]), slow("0", ["0"])])
 def test_overwrite_cache_builds_once_for_each_disk(flags, tmp_path, node, builders):
     command = f"{flags('glue')} --cache_dir {tmp_path}/cache{node} --overwrite_cache"
     for _ in ("cold", "warm"):

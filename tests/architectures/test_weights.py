@@ -6,7 +6,7 @@ import safetensors.torch
 import torch
 
 from tests.helpers import plain, zoo
-from tests.helpers.launch import results
+from tests.helpers.launch import results, slow
 
 pytestmark = pytest.mark.cpu
 
@@ -56,7 +56,7 @@ def test_as_many_other_labels_get_a_new_head(run, tmp_path, names, is_kept):
 
 @pytest.mark.parametrize("extra", ["", "--use_peft"])
 @pytest.mark.parametrize(
-    ("kind", "task"), [("bert", "glue"), ("bert", "qa"), ("gpt2", "clm"), ("llama", "clm")]
+    ("kind", "task"), [("bert", "glue"), slow("bert", "qa"), slow("gpt2", "clm"), ("llama", "clm")]
 )
 def test_added_tokens_get_rows_that_are_trained_and_saved(run, tmp_path, kind, task, extra):
     base, tokenizer = zoo.save(tmp_path / "base", kind, task), zoo.tokenizer(kind)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.helpers import plain, tiny, zoo
-from tests.helpers.launch import alone, edited, script, weight_gap
+from tests.helpers.launch import alone, edited, script, slow, weight_gap
 from utils_common import PadCollator, Trainer
 from utils_common.batching import attention, batches, flat
 from utils_common.training import probes
@@ -68,7 +68,8 @@ def test_a_gpu_takes_a_step_of_short_rows_in_one_pass():
 
 
 @pytest.mark.parametrize(
-    "extra", ["--gradient_checkpointing", "--fsdp --gradient_checkpointing", "--use_peft --lora_dropout 0"]
+    "extra",
+    [slow("--gradient_checkpointing"), "--fsdp --gradient_checkpointing", "--use_peft --lora_dropout 0"],
 )
 def test_they_give_the_weights_of_padded_passes(tmp_path, extra):
     base, data = zoo.save(tmp_path / "base", "llama", "qa"), plain.write_data(tmp_path / "a.jsonl", "qa")

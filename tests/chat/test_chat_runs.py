@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from tests.helpers import chats, faults, plain, zoo
-from tests.helpers.launch import INPUTS, SAMPLES, edited, lines, read, results, script, weight_gap
+from tests.helpers.launch import INPUTS, SAMPLES, edited, lines, read, results, script, slow, weight_gap
 from tools.events import read_events
 
 pytestmark = pytest.mark.cpu
@@ -144,7 +144,7 @@ def test_the_script_can_change_the_messages(run, base, tmp_path):
     assert results(tmp_path / "out")["eval_loss"] == expected[1]
 
 
-@pytest.mark.parametrize("extra", ["", "--streaming"])
+@pytest.mark.parametrize("extra", ["", slow("--streaming")])
 def test_one_score_one_model_and_an_exact_resume(run, tmp_path, extra):
     command = (
         f"{SAMPLE} {extra} --do_train --do_eval --max_steps 4 --save_steps 2 --optim sgd --learning_rate 0.1"
@@ -232,7 +232,7 @@ def test_lora_teaches_a_base_model_a_template_and_the_merged_model_stops(run, tm
     assert served[0]["generated_text"][-1]["content"] == "light"
 
 
-@pytest.mark.parametrize(("kind", "task"), [("bert", "glue"), ("bert", "qa"), ("gpt2", "clm")])
+@pytest.mark.parametrize(("kind", "task"), [("bert", "glue"), slow("bert", "qa"), slow("gpt2", "clm")])
 def test_a_merged_model_scores_as_its_adapter_does(tmp_path, kind, task):
     base, data = zoo.save(tmp_path / "base", kind, task), plain.write_data(tmp_path / "a.jsonl", task)
     command = f"{data} --do_eval --merge_adapter --output_dir {tmp_path}"

@@ -10,7 +10,7 @@ import transformers
 
 from examples import run_clm
 from tests.helpers import tiny
-from tests.helpers.launch import INPUTS, SAMPLES, read, results, script, spawn
+from tests.helpers.launch import INPUTS, SAMPLES, read, results, script, slow, spawn
 from utils_clm import head as sliced
 from utils_clm.corpus import PIECE_CHARACTERS, Corpus
 from utils_clm.packing import pack
@@ -118,7 +118,7 @@ def test_packing_loses_no_token_and_scores_each_once():
         assert sum(window["rows"] for window in windows) == 5
 
 
-@pytest.mark.parametrize("extra", ["", "--streaming"])
+@pytest.mark.parametrize("extra", ["", slow("--streaming")])
 @pytest.mark.cpu
 def test_the_held_out_part_is_contiguous_and_never_trained_on(run, tmp_path, extra):
     lines = (SAMPLES / "logbook_train.txt").read_text().splitlines(keepends=True)

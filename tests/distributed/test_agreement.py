@@ -7,7 +7,7 @@ import datasets
 import pytest
 
 from tests.helpers import faults, tiny
-from tests.helpers.launch import SAMPLES, script, spawn
+from tests.helpers.launch import SAMPLES, script, slow, spawn
 
 pytestmark = pytest.mark.cpu
 
@@ -64,7 +64,7 @@ def work_on(folder, kind, work, difference):
     trainer.train() if work == "train" else trainer.evaluate(rows)
 
 
-@pytest.mark.parametrize("work", ["train", "evaluate"])
+@pytest.mark.parametrize("work", [slow("train"), "evaluate"])
 @pytest.mark.parametrize("kind", ["list", "table"])
 def test_a_users_own_script_is_checked_to_the_last_row(tmp_path, kind, work):
     spawn(2, work_on, tmp_path / "same", kind, work, None).ok()

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from tests.helpers import faults
-from tests.helpers.launch import script, spawn
+from tests.helpers.launch import script, slow, spawn
 from utils_common import TrainingArguments, UserError, cli
 from utils_common.distributed import placement, ranks
 from utils_common.distributed.heartbeat import Heartbeat
@@ -38,7 +38,7 @@ def end(folder, how):
         atexit._run_exitfuncs()  # a forked process would skip them
 
 
-@pytest.mark.parametrize("how", ["well", "mistake", "exit"])
+@pytest.mark.parametrize("how", ["well", "mistake", slow("exit")])
 def test_only_a_job_that_ends_well_is_torn_down(tmp_path, how):
     job = spawn(2, end, tmp_path, how, timeout=40)
     assert job.codes == [{"well": 0, "mistake": 1, "exit": 3}[how], 0]
@@ -60,7 +60,7 @@ def kill_one_and_block_the_others(dead):
     faults.at_step(2, faults.kill if faults.on_rank(dead) else faults.stall, None, "on_step_begin")
 
 
-@pytest.mark.parametrize("dead", [0, 2])
+@pytest.mark.parametrize("dead", [0, slow(2)])
 def test_ranks_that_are_blocked_behind_a_dead_one_end(flags, tmp_path, dead):
     command = f"{flags('glue')} --do_train --dataloader_num_workers 1 --output_dir {tmp_path}"
     job = script("glue", command, 3, before=partial(kill_one_and_block_the_others, dead), timeout=60)

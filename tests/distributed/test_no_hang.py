@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from tests.helpers import faults, tiny
-from tests.helpers.launch import read, script, spawn
+from tests.helpers.launch import read, script, slow, spawn
 from utils_common import TrainingArguments, UserError, rank_zero_first
 
 pytestmark = pytest.mark.cpu
@@ -80,7 +80,7 @@ def train(flags, tmp_path):
     return run
 
 
-@pytest.mark.parametrize("rank", [0, 2])
+@pytest.mark.parametrize("rank", [0, slow(2)])
 def test_a_killed_rank_ends_the_others(train, rank):
     job = train((2, faults.kill, rank), ranks=3)
     assert 0 not in job.codes
@@ -103,6 +103,7 @@ def freeze():
     os.kill(me, signal.SIGSTOP)
 
 
+@pytest.mark.slow
 def test_a_frozen_rank_is_named(train):
     job = train((2, freeze, 1), "--ddp_timeout 4")
     assert 0 not in job.codes

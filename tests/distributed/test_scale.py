@@ -85,7 +85,7 @@ def test_two_torchrun_nodes(flags, tmp_path, node):
 
 @pytest.mark.parametrize(
     ("task", "extra"),
-    [("glue", ""), slow("qa", ""), ("clm", ""), slow("glue", "--use_peft --lora_dropout 0")],
+    [slow("glue", ""), slow("qa", ""), ("clm", ""), slow("glue", "--use_peft --lora_dropout 0")],
 )
 def test_fsdp_trains_resumes_and_evaluates_as_ddp_does(flags, tmp_path, task, extra):
     # A large epsilon keeps Adam from blowing rounding errors up, and its state still matters.

@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 
-from tests.helpers.launch import ROOT, edited, read, results, script, weight_gap
+from tests.helpers.launch import ROOT, edited, read, results, script, slow, weight_gap
 
 pytestmark = pytest.mark.cpu
 ONE_STEP = "--do_train --max_steps 1 --optim sgd --learning_rate 1 --max_grad_norm 0"
@@ -122,9 +122,9 @@ def test_a_question_has_its_articles_title_and_a_moved_answer_is_noticed(flags, 
     ("task", "old", "new"),
     [
         ("glue", "losses.sum()", "3 * losses.sum()"),
-        ("qa", "losses.sum()", "3 * losses.sum()"),
+        slow("qa", "losses.sum()", "3 * losses.sum()"),
         ("clm", "return self.next_token_loss(", "return 3 * self.next_token_loss("),
-        (
+        slow(
             "clm",
             "self.next_token_loss(model, inputs, weights=None)",
             "3 * model(inputs['input_ids'], labels=inputs['labels']).loss",

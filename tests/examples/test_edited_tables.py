@@ -7,7 +7,17 @@ import pytest
 from transformers import AutoTokenizer
 
 from tests.helpers import chats
-from tests.helpers.launch import SAMPLES, edited, lines, read, results, script, weight_gap, without_timings
+from tests.helpers.launch import (
+    SAMPLES,
+    edited,
+    lines,
+    read,
+    results,
+    script,
+    slow,
+    weight_gap,
+    without_timings,
+)
 
 pytestmark = pytest.mark.cpu
 # The line of a script before which each can be changed.
@@ -42,7 +52,7 @@ def unedited(scoring, tmp_path_factory):
 @pytest.mark.parametrize(
     ("name", "call"),
     [
-        ("task.tables", ".shuffle(seed=1).select(range(30)).with_format('torch')"),
+        slow("task.tables", ".shuffle(seed=1).select(range(30)).with_format('torch')"),
         ("features", f".shuffle(seed=1).select(range(30)).with_format('torch', {MODEL_COLUMNS})"),
         ("batch", "[::-1][:30]"),
     ],

@@ -7,7 +7,7 @@ from torch.nn.functional import cross_entropy
 
 from tests.examples.test_copies import ONE_STEP, TEXTS, WEIGHTS, edit_from_the_docs, write_rows
 from tests.helpers import chats
-from tests.helpers.launch import ROOT, edited, lines, results, script, weight_gap
+from tests.helpers.launch import ROOT, edited, lines, results, script, slow, weight_gap
 
 pytestmark = pytest.mark.cpu
 LOSS = "        loss = losses.sum() / self.divisor(inputs)"
@@ -112,7 +112,7 @@ def test_a_users_column_for_each_token_is_padded_with_the_tokens(flags, tmp_path
     assert "after all" not in log
 
 
-@pytest.mark.parametrize("extra", ["", "--streaming"])
+@pytest.mark.parametrize("extra", ["", slow("--streaming")])
 def test_the_docs_row_weight_works_on_conversations(tmp_path, extra):
     rows = [
         {"messages": chats.talk("say", text), "weight": w} for text, w in zip(TEXTS, WEIGHTS, strict=True)

@@ -8,7 +8,18 @@ import torch
 
 from benchmarks import launches
 from tests.helpers import chats, faults, pretend, tiny, zoo
-from tests.helpers.launch import ROOT, SAMPLES, alone, edited, history, lines, results, script, weight_gap
+from tests.helpers.launch import (
+    ROOT,
+    SAMPLES,
+    alone,
+    edited,
+    history,
+    lines,
+    results,
+    script,
+    slow,
+    weight_gap,
+)
 from tools.pretend_gpu import KIND, USAGE
 
 pytestmark = pytest.mark.cpu
@@ -30,7 +41,7 @@ def jobs(flags, tmp_path_factory):
     }
 
 
-@pytest.mark.parametrize("job", ["glue", "qa", "text", "chat"])
+@pytest.mark.parametrize("job", ["glue", slow("qa"), slow("text"), "chat"])
 def test_a_run_that_is_killed_and_resumed_gives_the_cpus_results(jobs, tmp_path, job):
     task, command = jobs[job][0], f"{jobs[job][1]} {SGD} --output_dir {tmp_path}"
     script(task, f"{command}/cpu").ok()
@@ -55,7 +66,7 @@ def count_from_step_1():
 
 
 @pytest.mark.parametrize(
-    ("job", "precision"), [("glue", "fp16"), ("qa", "bf16"), ("text", "fp16"), ("chat", "bf16")]
+    ("job", "precision"), [("glue", "fp16"), slow("qa", "bf16"), slow("text", "fp16"), ("chat", "bf16")]
 )
 def test_lora_in_half_precision_trains_generates_and_reloads(jobs, tmp_path, job, precision):
     task, command = jobs[job][0], f"{jobs[job][1]} --{precision} --output_dir {tmp_path}"
@@ -163,7 +174,7 @@ def test_max_autotune_can_read_the_tf32_switches(tmp_path, tf32, expected):
     assert pretend.alone(read_the_switches, tmp_path, tf32) == expected
 
 
-@pytest.mark.parametrize("name", launches.CASES)
+@pytest.mark.parametrize("name", [name if name.endswith("step") else slow(name) for name in launches.CASES])
 def test_launches_and_waits_beside_the_stock_trainers(tmp_path, name):
     ours, stock = alone(launches.count, launches.CASES[name], tmp_path)
     assert 0.8 * stock[0] < ours[0] <= 1.05 * stock[0] and ours[1] <= 1

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.helpers.launch import INPUTS, ROOT, SAMPLES, edited, lines, read, results, script, weight_gap
+from tests.helpers.launch import INPUTS, ROOT, SAMPLES, edited, lines, read, results, script, slow, weight_gap
 from tools.events import read_events
 
 pytestmark = pytest.mark.cpu
@@ -92,7 +92,7 @@ def test_a_released_run_resumes_with_its_own_script_and_not_with_an_edited_one(t
     assert "checkpoint-4" in run(PROGRAMS / "run_glue.py", "glue", folder, "killed/glue").log
 
 
-@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize("name", ["qa", "clm", "tags", slow("glue"), slow("chat")])
 def test_a_released_run_can_be_compared_with_todays_scores_of_its_model(tmp_path, name):
     folder, old = unpack("0.2.0", tmp_path), f"finished/{name}"
     task, _, data, _ = RUNS[name]

@@ -10,7 +10,7 @@ import pytest
 import transformers
 
 from tests.helpers import plain, zoo
-from tests.helpers.launch import INPUTS, ROOT, SAMPLES, lines, read, results, script
+from tests.helpers.launch import INPUTS, ROOT, SAMPLES, lines, read, results, script, slow
 from utils_common.task.splits import hold_out
 
 pytestmark = pytest.mark.cpu
@@ -65,7 +65,7 @@ def test_a_contexts_questions_stay_together(run, tmp_path):
     assert all(len({question["id"] in held for question in one["qas"]}) == 1 for one in paragraphs)
 
 
-@pytest.mark.parametrize("task", ["glue", "qa", "clm"])
+@pytest.mark.parametrize("task", ["glue", slow("qa"), "clm"])
 def test_several_validation_files_are_each_scored_under_their_name(run, tmp_path, task):
     plain.write_data(tmp_path / "news.jsonl", task)
     plain.write_data(tmp_path / "mail.jsonl", task, plain.TEXTS[:3])
@@ -150,7 +150,7 @@ def test_the_saved_model_serves_as_it_was_scored(run, tmp_path):
         ("glue", f"{SAMPLES}/reviews_train.csv", "accuracy", 128),
         ("qa", f"{SAMPLES}/questions_train.json", "f1", 30),
         ("clm", "documents.jsonl --block_size 48", "perplexity", 60),
-        ("clm", "long.txt --block_size 48 --eval_stride 40", "perplexity", 8),
+        slow("clm", "long.txt --block_size 48 --eval_stride 40", "perplexity", 8),
     ],
 )
 def test_intervals_on_any_ranks_and_a_comparison(run, tmp_path, task, data, metric, units):

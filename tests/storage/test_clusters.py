@@ -16,7 +16,7 @@ from pathlib import Path
 import pytest
 
 from tests.helpers import faults, tiny
-from tests.helpers.launch import alone, contents, read, spawn, weight_gap
+from tests.helpers.launch import alone, contents, read, slow, spawn, weight_gap
 from utils_common.storage import lock, owned
 
 pytestmark = pytest.mark.cpu
@@ -136,7 +136,11 @@ def signal_every_process(number):
 
 @pytest.mark.parametrize(
     ("number", "event"),
-    [(signal.SIGTERM, "on_step_end"), (signal.SIGTERM, "on_prediction_step"), (signal.SIGINT, "on_step_end")],
+    [
+        (signal.SIGTERM, "on_step_end"),
+        (signal.SIGTERM, "on_prediction_step"),
+        slow(signal.SIGINT, "on_step_end"),
+    ],
 )
 def test_a_signal_to_every_process_saves_and_stops_cleanly(train, tmp_path, number, event):
     options = "--dataloader_num_workers 2 --save_steps 100 --eval_strategy steps --eval_steps 2"
@@ -206,7 +210,7 @@ def as_if_from_another_host(folder):
     assert changed
 
 
-@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK])
+@pytest.mark.parametrize("code", [errno.ENOSYS, slow(errno.ENOLCK)])
 def test_without_flock_a_killed_job_does_not_block_its_successor_on_another_host(train, tmp_path, code):
     kill = partial(faults.at_step, 3, faults.kill)
     assert train(before=partial(without_flock, kill, code)).codes == [-9]

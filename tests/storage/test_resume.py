@@ -54,7 +54,7 @@ def checkpoints(folder):
     ("fault", "resumes_from"),
     [
         pytest.param((7, faults.kill, 1), 6, id="mid-epoch"),
-        pytest.param((4, faults.kill, 0, "on_save"), 4, id="at an epoch's end"),
+        slow((4, faults.kill, 0, "on_save"), 4, id="at an epoch's end"),
         pytest.param((8, faults.kill, 0, "on_evaluate"), 6, id="in an epoch's evaluation"),
         pytest.param((5, faults.kill_in_next_save, 0), 4, id="inside a save"),
         pytest.param((12, faults.kill, 0, "on_predict"), 12, id="in the final evaluation"),

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from tests.helpers import faults, tiny
-from tests.helpers.launch import history, read, results, script, spawn, weight_gap
+from tests.helpers.launch import history, read, results, script, slow, spawn, weight_gap
 from tools.events import read_events
 from utils_common import TrainingArguments
 
@@ -50,7 +50,7 @@ def train_and_restore(folder, kind):
     }
 
 
-@pytest.mark.parametrize("kind", ["legacy", "tied", "compiled"])
+@pytest.mark.parametrize("kind", ["legacy", "tied", slow("compiled")])
 def test_every_rank_holds_every_tensor_of_the_best_step(tmp_path, kind):
     tiny.bert().save_pretrained(tmp_path / "legacy")
     path = tmp_path / "legacy" / "model.safetensors"

@@ -5,7 +5,7 @@ import torch
 
 from tests.helpers import tiny
 from tests.helpers.compiled import MODES, check_compiled_run
-from tests.helpers.launch import alone
+from tests.helpers.launch import alone, slow
 
 
 @pytest.mark.parametrize(
@@ -47,12 +47,13 @@ def count_graphs(folder, mode, kind):
     return torch._dynamo.utils.counters["stats"]["unique_graphs"], shapes, losses
 
 
+@pytest.mark.slow
 def test_rows_of_many_lengths_make_few_graphs(tmp_path):
     graphs, *_ = alone(count_graphs, tmp_path, "default", list)
     assert 2 <= graphs <= 6  # for training and evaluation each: fixed, any length, any length and rows
 
 
-@pytest.mark.parametrize("kind", [list, tiny.SizedStream])
+@pytest.mark.parametrize("kind", [list, slow(tiny.SizedStream)])
 def test_cuda_graphs_are_recorded_for_8_shapes_at_most(tmp_path, kind):
     _, shapes, losses = alone(count_graphs, tmp_path / "graphs", "reduce-overhead", kind)
     assert 4 <= len(shapes) <= 8 and {is_training for is_training, *_ in shapes} == {True, False}

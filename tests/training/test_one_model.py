@@ -7,13 +7,13 @@ import torch
 import transformers
 
 from tests.helpers import tiny
-from tests.helpers.launch import history, results, script, spawn, weight_gap
+from tests.helpers.launch import history, results, script, slow, spawn, weight_gap
 
 pytestmark = pytest.mark.cpu
 PLAIN_SGD = "--optim sgd --max_grad_norm 0 --learning_rate 0.1 --logging_steps 1 --save_strategy no"
 
 
-@pytest.mark.parametrize("task", ["glue", "qa", "clm"])
+@pytest.mark.parametrize("task", ["glue", slow("qa"), "clm"])
 def test_weights_losses_and_gradient_norms_agree_across_splits(flags, tmp_path, task):
     common = f"{flags(task)} --do_train --num_train_epochs 2 --max_train_samples 29 {PLAIN_SGD}"
     script(task, f"{common} --learning_rate 0 --output_dir {tmp_path}/untrained").ok()
@@ -157,7 +157,7 @@ def test_a_step_that_loss_scaling_skips_is_normal(tmp_path):
     assert steps[0]["learning_rate"] == steps[1]["learning_rate"] > steps[3]["learning_rate"]
 
 
-@pytest.mark.parametrize("task", ["qa", "clm"])
+@pytest.mark.parametrize("task", [slow("qa"), "clm"])
 def test_gradient_checkpointing_changes_nothing_and_bf16_little(flags, tmp_path, task):
     common = f"{flags(task)} --do_train --do_eval --max_steps 3 --gradient_accumulation_steps 2 {PLAIN_SGD}"
     for name, extra in {"plain": "", "recomputed": "--gradient_checkpointing", "bf16": "--bf16"}.items():

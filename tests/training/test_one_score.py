@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tests.helpers import tiny
-from tests.helpers.launch import SAMPLES, results, script, spawn
+from tests.helpers.launch import SAMPLES, results, script, slow, spawn
 
 pytestmark = pytest.mark.cpu
 PREDICT = {
@@ -18,7 +18,7 @@ PREDICT = {
 }
 
 
-@pytest.mark.parametrize("task", PREDICT)
+@pytest.mark.parametrize("task", ["glue", slow("qa"), "clm"])
 def test_results_are_identical_on_one_to_four_ranks(flags, tmp_path, task):
     outputs = []
     for ranks in (1, 2, 3, 4):
@@ -32,7 +32,7 @@ def test_results_are_identical_on_one_to_four_ranks(flags, tmp_path, task):
     assert outputs[1:] == outputs[:1] * 3
 
 
-@pytest.mark.parametrize("task", PREDICT)
+@pytest.mark.parametrize("task", ["glue", slow("qa"), "clm"])
 def test_metrics_agree_across_batch_sizes_workers_and_drop_last(flags, tmp_path, task):
     padding = "--streaming" if task == "clm" else "--pad_to_max_length"
     ways = [
