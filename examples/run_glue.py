@@ -15,7 +15,7 @@ from transformers import AutoModelForSequenceClassification, BatchEncoding, Eval
 from transformers import PreTrainedTokenizerBase as Tokenizer
 
 from utils_common import Batch, Inputs, cli, rank_zero_first
-from utils_glue import ROW, Classification, GlueTrainer, Labels, truncated
+from utils_glue import ROW, Classification, GluePredictor, GlueTrainer, Labels, truncated
 
 
 def tokenize(batch: Batch, tokenizer: Tokenizer, max_length: int, labels: Labels) -> BatchEncoding:
@@ -39,6 +39,11 @@ class MyTrainer(GlueTrainer):
         losses = losses * inputs.get("row_weight", 1)  # from --class_weights and --weight_column_name
         loss = losses.sum() / self.divisor(inputs)  # the number of rows, or the sum of those weights
         return (loss, outputs) if return_outputs else loss
+
+
+def load_predictor(folder: str, device: str = "cpu", **flags: Any) -> GluePredictor:
+    """Load a saved model, to be called with rows such as `[{"text": "..."}]`."""
+    return GluePredictor(folder, tokenize, AutoModelForSequenceClassification, device, **flags)
 
 
 def main() -> None:

@@ -16,7 +16,7 @@ from transformers import AutoModelForQuestionAnswering, EvalPrediction
 from transformers import PreTrainedTokenizerBase as Tokenizer
 
 from utils_common import Batch, Inputs, cli, rank_zero_first
-from utils_qa import QaTrainer, QuestionAnswering, Windowing, make_windows
+from utils_qa import QaPredictor, QaTrainer, QuestionAnswering, Windowing, make_windows
 
 
 def tokenize(batch: Batch, tokenizer: Tokenizer, windowing: Windowing, for_training: bool) -> pa.Table:
@@ -41,6 +41,11 @@ class MyTrainer(QaTrainer):
         losses = (start + end) / 2
         loss = losses.sum() / self.divisor(inputs)  # the number of windows, unless you override count_targets
         return (loss, outputs) if return_outputs else loss
+
+
+def load_predictor(folder: str, device: str = "cpu", **flags: Any) -> QaPredictor:
+    """Load a saved model, to be called with rows such as `[{"question": "...", "context": "..."}]`."""
+    return QaPredictor(folder, tokenize, AutoModelForQuestionAnswering, device, **flags)
 
 
 def main() -> None:

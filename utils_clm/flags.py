@@ -11,7 +11,9 @@ from utils_common.roles import BY_METRIC, flag, setting
 class ClmModelArguments(ModelArguments):
     model_type: str | None = flag(None, "To train from scratch: the architecture, such as gpt2 or llama.")
     config_overrides: str | None = flag(None, "To train from scratch: settings, as in n_layer=2,n_embd=64.")
-    dtype: str = flag("float32", "The weights' type.", choices=["float32", "bfloat16", "float16", "auto"])
+    dtype: str = flag(
+        "float32", "The weights' type.", choices=["float32", "bfloat16", "float16", "auto"], saved=True
+    )
 
     def __post_init__(self) -> None:
         if not (self.model_name_or_path or self.config_name or self.model_type):
@@ -25,15 +27,31 @@ class ClmModelArguments(ModelArguments):
 @dataclass
 class ClmDataArguments(DataArguments):
     block_size: int | None = flag(None, "Tokens in a block: 1024, or 4096 for chat.", saved=True, usual=True)
-    eval_stride: int | None = flag(None, "Score with windows that move by so many tokens.", decides=BY_METRIC)
+    eval_stride: int | None = flag(
+        None, "Score with windows that move by so many tokens.", decides=BY_METRIC, saved=True
+    )
     streaming: bool = flag(False, "Read the data as it is needed. Training then needs --max_steps.")
     validation_split_percentage: float = flag(5, "With no validation data, hold out this share of the rows.")
-    keep_linebreaks: bool = flag(True, "Keep a text file's line breaks. Otherwise they become spaces.")
-    text_column_name: str | None = flag(None, "A table's column of documents, if not `text` or the only one.")
-    rows_are: str = flag("auto", "What a table's rows are.", choices=["auto", "documents", "lines"])
-    prompt_column_name: str | None = flag(None, "The column of prompts, if not `prompt` or `instruction`.")
-    completion_column_name: str | None = flag(None, "The column of answers, or of whole conversations.")
+    keep_linebreaks: bool = flag(
+        True, "Keep a text file's line breaks. Otherwise they become spaces.", saved=True
+    )
+    text_column_name: str | None = flag(
+        None, "A table's column of documents, if not `text` or the only one.", saved=True
+    )
+    rows_are: str = flag(
+        "auto", "What a table's rows are.", choices=["auto", "documents", "lines"], saved=True
+    )
+    prompt_column_name: str | None = flag(
+        None, "The column of prompts, if not `prompt` or `instruction`.", saved=True
+    )
+    completion_column_name: str | None = flag(
+        None, "The column of answers, or of whole conversations.", saved=True
+    )
     chat_template: str | None = setting(None, "A Jinja file in place of the tokenizer's template, or `none`.")
-    train_on_inputs: bool = flag(False, "Score every token of a conversation, and not only the answers.")
+    train_on_inputs: bool = flag(
+        False, "Score every token of a conversation, and not only the answers.", saved=True
+    )
     predict_with_generate: bool = flag(False, "Also generate and score the last answers.", decides=BY_METRIC)
-    max_new_tokens: int = flag(256, "The most tokens of a generated answer.", decides=BY_METRIC, least=1)
+    max_new_tokens: int = flag(
+        256, "The most tokens of a generated answer.", decides=BY_METRIC, least=1, saved=True
+    )

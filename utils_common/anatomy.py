@@ -1,7 +1,7 @@
 """The parts of a transformers model, found by looking at it and not by its name."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -35,8 +35,8 @@ def linear_part(head: Any) -> Any:
 
 
 @contextmanager
-def replaced(part: object, function: Callable | None, method: str = "forward") -> Iterator[None]:
-    """Swap an object's method for a while. A head still runs inside its model, as DDP and FSDP expect."""
+def replaced(part: object, function: object, method: str = "forward") -> Iterator[None]:
+    """Swap a method or an attribute for a while. A head still runs inside its model, as FSDP expects."""
     before = dict(vars(part))
     setattr(part, method, function)
     try:
@@ -65,10 +65,14 @@ def position_limit(config: PreTrainedConfig) -> int | None:
         return positions
     with torch.device("meta"):
         skeleton = transformers.AutoModel.from_config(copy.deepcopy(config), attn_implementation="eager")
-    # RoBERTa and its kin number their positions from after the padding id.
-    table = getattr(getattr(skeleton, "embeddings", None), "position_embeddings", None)
-    padding = getattr(table, "padding_idx", None)
+    padding = position_offset(skeleton)
     return positions if padding is None else positions - padding - 1
+
+
+def position_offset(model: PreTrainedModel) -> int | None:
+    """The padding id, if the model numbers its positions from after it, as RoBERTa and its kin do."""
+    table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
+    return getattr(table, "padding_idx", None)
 
 
 def stop_tokens(model: PreTrainedModel) -> list[int]:

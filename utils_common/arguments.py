@@ -42,8 +42,11 @@ class Provenance:
 
     settings: dict[str, object] = field(default_factory=dict)  # every flag, but no token
     task: dict[str, object] = field(default_factory=dict)  # the script's flags that decide the model
+    given: set[str] = field(default_factory=set)  # the flags that the user has set
+    saved: dict[str, object] = field(default_factory=dict)  # those that are saved with the model
     data: dict[str, str] = field(default_factory=dict)  # each split's digest
     overlap: dict[str, int] = field(default_factory=dict)  # each validation set's rows that are trained on
+    columns: list[str] = field(default_factory=list)  # of a row to predict on, for the card
     held_out: list[str] = field(default_factory=list)  # the ids of the rows taken from the training data
 
 
@@ -56,6 +59,7 @@ class TrainingArguments(transformers.TrainingArguments):
     early_stopping_patience: int | None = flag(None, "Stop after this many evaluations with no new best.")
     sigterm_timeout: float = setting(25.0, "Seconds to save a checkpoint after SIGTERM. torchrun allows 30.")
     merge_adapter: bool = setting(False, "Also save a LoRA model, merged into its base, in merged/.")
+    check_saved_model: bool = setting(True, "Load the saved model again, and fail if it answers otherwise.")
     use_kernels: bool = setting(False, "Download fused kernels from the Hub, and run the model on them.")
     dry_run: bool = setting(False, "Check the data, and try one step, one batch and one save.", usual=True)
 

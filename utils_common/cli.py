@@ -16,7 +16,7 @@ from typing import Any, NoReturn, cast
 from transformers import HfArgumentParser
 from transformers.hf_argparser import string_to_bool
 
-from . import console, lengths, usage
+from . import console, remembered, usage
 from .arguments import TrainingArguments, require_same_settings
 from .distributed import ranks
 from .distributed.signals import exit_code
@@ -40,7 +40,10 @@ class _Parser(HfArgumentParser):
 def parse_flags(doc: str | None, *groups: type) -> tuple[Any, ...]:
     """Read the command line into one instance of each dataclass. The last must be TrainingArguments."""
     roles = roles_in(*groups)
-    values = _read_command_line(_Parser(cast(Any, groups), description=doc, allow_abbrev=False), roles)
+    parser = _Parser(cast(Any, groups), description=doc, allow_abbrev=False)
+    defaults = {name: parser.get_default(name) for name in roles}
+    values, given = _read_command_line(parser, roles)
+    taken = _take_saved(values, given, roles)
     settings = json.loads(files.to_json({name: values[name] for name in values if not roles[name].secret}))
     values["hub_token"] = values.get("hub_token") or values.get("token")
     try:
@@ -51,7 +54,9 @@ def parse_flags(doc: str | None, *groups: type) -> tuple[Any, ...]:
     args: TrainingArguments = parsed[-1]
     if not (args.do_train or args.do_eval or args.do_predict):
         raise UserError("There is nothing to do. Add --do_train, --do_eval or --do_predict, or see --help.")
-    args.provenance.settings = settings
+    args.provenance.settings, args.provenance.given = settings, given
+    saved = (name for name, role in roles.items() if role.saved and values[name] != defaults[name])
+    args.provenance.saved = {name: settings[name] for name in saved}
     own, settled = roles_in(*groups[:-1]).keys() & settings.keys(), settings | vars(args)
     args.provenance.task = {name: settings[name] for name in sorted(own) if roles[name].decides_in(settled)}
     console.quieten_libraries(args)
@@ -60,16 +65,25 @@ def parse_flags(doc: str | None, *groups: type) -> tuple[Any, ...]:
         if ranks.local_rank() == 0 and not args.dry_run:
             lock.refuse_if_taken(args.output_path)
     console.log.info(f"Devices: {console.describe_devices(args)}")
+    for line in taken:
+        console.log.info(line)
     return tuple(parsed)
 
 
-def _read_command_line(parser: _Parser, roles: dict[str, Role]) -> dict[str, object]:
+def _read_command_line(parser: _Parser, roles: dict[str, Role]) -> tuple[dict[str, Any], set[str]]:
+    """Read each flag's value, and which of them the user has set."""
     for action in parser._actions:
         if action.type is string_to_bool:  # so that each of them works with no value
             action.nargs, action.const = "?", True
     actions = {action.dest: action for action in reversed(parser._actions) if action.dest != "help"}
     words = [word for word in sys.argv[1:] if not word.startswith(("--local-rank=", "--local_rank="))]
     settings = read_settings(Path(words.pop(0)), actions) if words and not words[0].startswith("-") else {}
+    # A run's own settings file lists every flag, so there a default counts only against a saved value.
+    given = {
+        name
+        for name, one in settings.items()
+        if one is not None and (roles[name].saved or one != parser.get_default(name))
+    }
     parser.set_defaults(**settings)
     _refuse_repeats(words, actions)
     namespace, unknown = parser.parse_known_args(words)
@@ -80,12 +94,30 @@ def _read_command_line(parser: _Parser, roles: dict[str, Role]) -> dict[str, obj
             raise UserError("A value on the command line has no flag. A settings file must come first.")
         faults = dict.fromkeys(usage.describe_unknown(word, "flag --", actions) for word in flags)
         raise UserError("\n".join(fault[0].upper() + fault[1:] for fault in faults))
-    if not namespace.do_train:  # a model is scored as it was trained, unless the user says otherwise
-        unset = {name for name, role in roles.items() if role.saved and settings.get(name) is None}
-        saved = lengths.saved_with(vars(namespace))
-        parser.set_defaults(**{name: saved[name] for name in unset.intersection(saved)})
-        namespace = parser.parse_args(words)
-    return vars(namespace)
+    named = {word.partition("=")[0] for word in words}
+    given |= {action.dest for action in parser._actions if named.intersection(action.option_strings)}
+    return vars(namespace), given
+
+
+def _take_saved(values: dict[str, Any], given: set[str], roles: dict[str, Role]) -> list[str]:
+    """Score a model as it was trained, unless the user says otherwise. Returns lines for the log."""
+    if values["do_train"]:
+        return []
+    options = {name: values.get(name) for name in ("cache_dir", "token")}
+    saved = remembered.flags_of(
+        values.get("model_name_or_path"), revision=values.get("model_revision"), **options
+    )
+    saved = {name: saved[name] for name in saved if name in roles and roles[name].saved}
+    taken = {name: saved[name] for name in saved if name not in given}
+    values |= taken
+    lines = [
+        f"--{name} {values[name]} takes the place of the model's own, {saved[name]}."
+        for name in saved
+        if values[name] != saved[name]
+    ]
+    return [f"As the model was trained: {', '.join(f'--{name} {taken[name]}' for name in taken)}"] * bool(
+        taken
+    ) + lines
 
 
 def _refuse_repeats(words: list[str], actions: dict[str, argparse.Action]) -> None:

@@ -12,7 +12,7 @@ from transformers.pytorch_utils import Conv1D
 from . import anatomy
 from .errors import UserError
 from .flags import ModelArguments
-from .storage.weights import is_peft
+from .storage.weights import BASE_DIGEST, BASE_FOLDER, digest_of_files, is_peft
 
 # QA is left out, because peft's wrapper for it drops the token types.
 PEFT_TASKS = {"SequenceClassification": "SEQ_CLS", "CausalLM": "CAUSAL_LM"}
@@ -31,6 +31,39 @@ def load_adapter(model: PreTrainedModel, name: str, is_trainable: bool, hub_opti
     return _peft().PeftModel.from_pretrained(model, name, is_trainable=is_trainable, **options)
 
 
+def require_same_base(model: PreTrainedModel, folder: Path, is_new: bool) -> None:
+    """Put a digest of the base's files into the config, which an adapter is saved with, or compare it."""
+    known, digest = getattr(model.config, BASE_DIGEST, None), digest_of_files(folder)
+    if not is_new and known not in (None, digest):
+        raise UserError(
+            f"The weights of {model.name_or_path} have changed since this adapter was trained on them. Put "
+            "the former ones back, or name a copy of them as base_model_name_or_path in adapter_config.json."
+        )
+    setattr(model.config, BASE_DIGEST, digest)
+    vars(model)[BASE_FOLDER] = folder
+
+
+def refuse_ignored_flags(model: Any, model_args: ModelArguments, given: Collection[str]) -> None:
+    """Refuse LoRA flags that differ from a saved adapter's, which keeps its own."""
+    config, usual = model.active_peft_config, ModelArguments()
+    for name in ("lora_r", "lora_alpha", "lora_dropout", "lora_target_modules"):
+        asked, own = getattr(model_args, name), getattr(config, {"lora_r": "r"}.get(name, name), None)
+        if name == "lora_target_modules" and asked and asked != ["all-linear"]:
+            asked, own = (
+                sorted({one.rpartition(".")[2] for one in names})
+                for names in (_named_targets(model_args), own or ())
+            )
+        if asked not in (own, ["all-linear"]) and (name in given or asked != getattr(usual, name)):
+            raise UserError(
+                f"--{name} {asked} would do nothing: this adapter has {own}. Leave the flag out, or start a "
+                "new adapter from the base model."
+            )
+
+
+def _named_targets(model_args: ModelArguments) -> list[str]:
+    return [word for words in model_args.lora_target_modules or () for word in words.split(",")]
+
+
 def not_covered(model: Any, names: Collection[str]) -> list[str]:
     """Those of the base model's weights that its adapter has no copy of."""
     whole = model.active_peft_config.modules_to_save or ()
@@ -46,6 +79,7 @@ def add_adapter(model: Any, model_args: ModelArguments, new_weights: list[str], 
     whole |= set() if model.can_generate() else set(head)
     config = _peft().LoraConfig(
         task_type=next((task for suffix, task in PEFT_TASKS.items() if suffix in type(model).__name__), None),
+        revision=None if model_args.model_revision == "main" else model_args.model_revision,
         r=model_args.lora_r,
         lora_alpha=model_args.lora_alpha,
         lora_dropout=model_args.lora_dropout,
@@ -61,8 +95,7 @@ def add_adapter(model: Any, model_args: ModelArguments, new_weights: list[str], 
 
 
 def _targets(model: PreTrainedModel, model_args: ModelArguments) -> str | list[str]:
-    named = [word for words in model_args.lora_target_modules or () for word in words.split(",")]
-    if named and named != ["all-linear"]:
+    if (named := _named_targets(model_args)) and named != ["all-linear"]:
         return named
     # A state-space mixer hands these layers' weights straight to a kernel, which would pass an adapter by.
     mixers = [name for name, part in model.named_modules() if hasattr(part, "A_log") and hasattr(part, "D")]

@@ -12,7 +12,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers import PreTrainedTokenizerBase as Tokenizer
 from transformers.utils import cached_file, find_adapter_config_file
 
-from . import anatomy, lengths, lora
+from . import anatomy, lengths, lora, remembered, unused
 from .arguments import TrainingArguments
 from .console import first_few, log
 from .errors import UserError
@@ -32,20 +32,27 @@ def _loading(name: str | None) -> Iterator[None]:
 
 
 def _hub_options(model_args: ModelArguments, name: str | None) -> dict:
-    """--model_revision belongs to the model's own repository, and to no other."""
-    revision = model_args.model_revision if name == model_args.model_name_or_path else "main"
+    """--model_revision belongs to the model's own repository, and an adapter knows its base's."""
+    if name == model_args.model_name_or_path:
+        revision = model_args.model_revision
+    else:
+        adapter = _adapter_config(model_args)
+        revision = name == adapter.get("base_model_name_or_path") and adapter.get("revision") or "main"
     return {"cache_dir": model_args.cache_dir, "token": model_args.token, "revision": revision}
+
+
+def _adapter_config(model_args: ModelArguments) -> dict:
+    name = model_args.model_name_or_path
+    path = name and find_adapter_config_file(name, **_hub_options(model_args, name))
+    return files.read_json(Path(path)) if path else {}
 
 
 def _adapter_base(model_args: ModelArguments) -> str | None:
     """If --model_name_or_path is an adapter, the model that it adapts."""
-    name = model_args.model_name_or_path
-    path = name and find_adapter_config_file(name, **_hub_options(model_args, name))
-    if not path:
-        return None
-    if not (base := files.read_json(Path(path)).get("base_model_name_or_path")):
+    if (adapter := _adapter_config(model_args)) and not adapter.get("base_model_name_or_path"):
+        name = model_args.model_name_or_path
         raise UserError(f"The adapter {name} names no base model. Put one into its adapter_config.json.")
-    return base
+    return adapter.get("base_model_name_or_path")
 
 
 def _load(auto_class: Any, name: str | None, model_args: ModelArguments, **options: object) -> Any:
@@ -71,7 +78,7 @@ def load_tokenizer(model_args: ModelArguments) -> Tokenizer:
     tokenizer = _load(transformers.AutoTokenizer, name, model_args, use_fast=model_args.use_fast_tokenizer)
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # what a folder with no vocabulary loads as
         raise UserError(f"{name} has no tokenizer files. Give --tokenizer_name.")
-    lengths.forget(tokenizer)
+    remembered.note_tokenizer(tokenizer, str(name), _hub_options(model_args, name))
     return tokenizer
 
 
@@ -95,7 +102,7 @@ def load_model(
     auto_class: Any,
     config: PreTrainedConfig,
     model_args: ModelArguments,
-    args: TrainingArguments,
+    args: TrainingArguments | None,
     tokenizer: Tokenizer,
     unlearnt_tokens: Callable[[PreTrainedModel], list[int]] | None = None,
     **options: object,
@@ -103,9 +110,12 @@ def load_model(
     """Load the weights, in float32 unless `options` has a dtype. With no model name, make new ones.
 
     The embedding grows to hold every token of `tokenizer`.
-    LoRA trains the rows of added tokens, and of those that `unlearnt_tokens` finds.
+    LoRA trains the rows of added tokens, and of those that `unlearnt_tokens` finds. With no `args`, the
+    model is only served.
     """
-    transformers.set_seed(args.seed)  # a new head must be the same on every rank
+    if args is not None:
+        transformers.set_seed(args.seed)  # a new head must be the same on every rank
+    will_train = args is not None and (args.do_train or not (args.do_eval or args.do_predict))
     options = {"dtype": "float32", **options}
     name, base = model_args.model_name_or_path, _adapter_base(model_args)
     if name is not None:
@@ -116,26 +126,37 @@ def load_model(
         dtype = None if options["dtype"] == "auto" else options["dtype"]
         model = auto_class.from_config(config, dtype=dtype, trust_remote_code=model_args.trust_remote_code)
         new_weights = [key for key, _ in model.named_parameters()]
-    if args.do_train and _is_for_other_labels(config, model_args):
+    if will_train and _is_for_other_labels(config, model_args):
         if base:
             raise UserError(f"{name} is an adapter for other labels. Start from its base model, {base}.")
         new_weights = sorted({*new_weights, *_renew_output_layer(model)})
     new_tokens = _fit_vocabulary(model, tokenizer, model_args)
 
-    if new_tokens and not args.do_train and not base:
+    if new_tokens and not will_train and not base:
         log.warning(f"The last {len(new_tokens)} tokens are untrained, and will stand for an average one.")
-    if new_tokens and args.do_train and base:
+    if new_tokens and will_train and base:
         _require_rows_in_adapter(new_tokens.stop, base, model_args)
 
+    if base or model_args.use_peft:
+        lora.require_same_base(model, _folder_of(str(base or name), model_args), is_new=not base)
     if base:
-        model = lora.load_adapter(model, str(name), args.do_train, _hub_options(model_args, name))
+        model = lora.load_adapter(model, str(name), will_train, _hub_options(model_args, name))
+        lora.refuse_ignored_flags(model, model_args, args.provenance.given if args else ())
         new_weights = lora.not_covered(model, new_weights)
     elif model_args.use_peft:
         unlearnt = unlearnt_tokens(model) if unlearnt_tokens else ()
         model = lora.add_adapter(model, model_args, new_weights, {*new_tokens, *unlearnt})
     if new_weights:
-        _report_random(new_weights, model_args, args, can_train=not base)
+        _report_random(new_weights, model_args, will_train, can_train=not base)
     return model
+
+
+def _folder_of(name: str, model_args: ModelArguments) -> Path:
+    """Where a model that has been loaded lies on this disk."""
+    options = _hub_options(model_args, name)
+    return (
+        Path(name) if Path(name).is_dir() else Path(str(cached_file(name, "config.json", **options))).parent
+    )
 
 
 def _load_pretrained(
@@ -146,7 +167,7 @@ def _load_pretrained(
     if base:  # the adapter may have more tokens, and the rows of the others must still come from the base
         own = _load(transformers.AutoConfig, base, model_args).get_text_config()
         config.get_text_config().vocab_size = own.vocab_size
-    model, missing, resized = _load_quietly(auto_class, name, model_args, config=config, **options)
+    model, missing, resized, left_out = _load_quietly(auto_class, name, model_args, config=config, **options)
     if resized and not base and not getattr(model_args, "ignore_mismatched_sizes", False):
         hint = " Add --ignore_mismatched_sizes to start it anew."
         raise UserError(
@@ -159,7 +180,7 @@ def _load_pretrained(
     if len(backbone & missing) > len(backbone) / 2 and model.base_model is not model:
         # Some task classes keep the backbone under another name than checkpoints do. It loads on its own.
         options = options | {"config": model.config, "dtype": model.dtype}
-        alone, *lacking = _load_quietly(transformers.AutoModel, name, model_args, **options)
+        alone, *lacking, _ = _load_quietly(transformers.AutoModel, name, model_args, **options)
         if type(alone) is type(model.base_model):
             setattr(model, model.base_model_prefix, alone)
             new = (new - backbone) | {f"{model.base_model_prefix}.{key}" for keys in lacking for key in keys}
@@ -171,13 +192,15 @@ def _load_pretrained(
         )
     if (embedding := anatomy.embedding_name(model)) in (new - resized).intersection(weights):
         raise UserError(f"{name} has no {embedding}, so its token embedding would start at random.")
+    if left_out and not model_args.drop_unused_weights:
+        unused.refuse_foreign(left_out, _load(transformers.AutoConfig, name, model_args), str(name))
     return model, sorted(new.intersection(weights))
 
 
 def _load_quietly(
     auto_class: Any, name: str | None, model_args: ModelArguments, **options: object
-) -> tuple[PreTrainedModel, set[str], set[str]]:
-    """Also returns the tensors that the checkpoint lacks, and those that it has in another size."""
+) -> tuple[Any, set[str], set[str], set[str]]:
+    """Load a model, and name the tensors that the checkpoint lacks, has in another size, and has besides."""
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()  # its report takes a screen; ours takes a line
     try:
@@ -185,7 +208,8 @@ def _load_quietly(
         model, report = _load(auto_class, name, model_args, **options)
     finally:
         transformers.logging.set_verbosity(verbosity)
-    return model, set(report["missing_keys"]), {key for key, *_ in report["mismatched_keys"]}
+    resized = {key for key, *_ in report["mismatched_keys"]}
+    return model, set(report["missing_keys"]), resized, set(report["unexpected_keys"])
 
 
 def _is_for_other_labels(config: PreTrainedConfig, model_args: ModelArguments) -> bool:
@@ -227,14 +251,14 @@ def _require_rows_in_adapter(tokens: int, base: str, model_args: ModelArguments)
         )
 
 
-def _report_random(names: list, model_args: ModelArguments, args: TrainingArguments, can_train: bool) -> None:
+def _report_random(names: list[str], model_args: ModelArguments, will_train: bool, can_train: bool) -> None:
     source = model_args.model_name_or_path or "a checkpoint"
     line = f"{len(names)} tensors do not come from {source}, and start at random: {first_few(names, 4)}"
     if not can_train:
         raise UserError(f"{line}. This adapter is for another task: start from its base model.")
-    if not args.do_train and (args.do_eval or args.do_predict) and not model_args.allow_random_head:
+    if not will_train and not model_args.allow_random_head:
         raise UserError(
             f"{line}. Its scores would mean nothing. Give a fine-tuned model, add --do_train or, for a "
             "baseline, add --allow_random_head."
         )
-    (log.info if args.do_train else log.warning)(line)
+    (log.info if will_train else log.warning)(line)

@@ -5,6 +5,7 @@ from utils_common.task.rows import ROW, check_features, make_features
 from .examples import read_examples
 from .flags import GlueDataArguments, GlueModelArguments, GlueTrainingArguments
 from .labels import Labels, choose_labels
+from .predictor import GluePredictor
 from .reports import evaluate, predict
 from .scores import decide, score
 from .task import Classification

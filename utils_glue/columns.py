@@ -75,7 +75,7 @@ def pick_columns(
             raise UserError(f"{found}. Say which hold the text, with --text_column_names.{no_header}")
 
     rest = [name for name in free if name not in texts]
-    is_named_elsewhere = data_args.label_column_name or earlier or task
+    is_named_elsewhere = data_args.label_column_name or (earlier and earlier.label) or task
     if label is None and needs_label and len(rest) == 1 and not is_named_elsewhere:
         label = rest[0]
     if label is None and needs_label:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import islice
@@ -45,7 +46,7 @@ class Examples:
 
 
 @dataclass(frozen=True)
-class _Reading:
+class Reading:
     columns: Columns
     known: list[str]
     has_tags: bool
@@ -63,6 +64,10 @@ def read_examples(
     task, known, skip = data_args.task, sorted(known_names(data_args)), data_args.skip_bad_rows
     examples = Examples({}, list(task.labels) if task and task.labels else None, args)
     first: Columns | None = None
+    trained_on = None  # the text columns that the model was saved with, which a file may call otherwise
+    if data_args.text_column_names and "text_column_names" not in args.provenance.given and not args.do_train:
+        trained_on, data_args = Columns(tuple(data_args.text_column_names), None, None), copy(data_args)
+        data_args.text_column_names = None
     found = _find_sources(data_args, model_args, args)
     needs_all = skip or holds_out(found, args)  # skipped rows leave gaps to fill
     for split, source in found.items():
@@ -71,12 +76,13 @@ def read_examples(
             next(source.rows(known, BadRows(skip)), None)  # a bad row tells more
             raise UserError(f"{source.name} has no rows.")
         is_test = split.startswith("test")
-        columns = pick_columns(source.name, list(top[0].cells), data_args, first, needs_label=not is_test)
+        columns = pick_columns(source.name, list(top[0].cells), data_args, first or trained_on, not is_test)
         if first is None:
             in_lists = any(tags.is_list(row.cells.get(str(columns.label))) for row in top)
             examples.has_tags = bool(columns.tags or data_args.label_separator or in_lists)
             examples.has_tags |= _stays_multi_label(model_args, args)
         first = first or columns
+        args.provenance.saved["text_column_names"] = args.provenance.columns = list(first.texts)
         declared = source.class_names(columns.label) if columns.label else None
         declared = split_commas([str(data_args.label_column_name)]) if columns.tags else declared
         if declared and examples.class_names and declared != examples.class_names and not task:
@@ -85,9 +91,9 @@ def read_examples(
         limit = None if needs_all else sources.row_limit(split, data_args)
         marks = data_args.label_separator, data_args.text_column_delimiter
         kind = is_test, skip, data_args.do_regression
-        reading = _Reading(columns, known, examples.has_tags, *marks, *kind, limit)
+        reading = Reading(columns, known, examples.has_tags, *marks, *kind, limit)
         features = datasets.Features(FEATURES | ({"label": datasets.List(TEXT)} if examples.has_tags else {}))
-        table = examples.tables[split] = cache.rows(_read, features, source=source, reading=reading)
+        table = examples.tables[split] = cache.rows(read_rows, features, source=source, reading=reading)
         table.info.description = source.name
         if not len(table):
             raise UserError(f"{source.name} has no good rows.")
@@ -102,7 +108,7 @@ def _stays_multi_label(model_args: ModelArguments, args: TrainingArguments) -> b
     return not gets_new_head and models.load_config(model_args).problem_type == MULTI_LABEL
 
 
-def _read(notes: list[str], source: Source, reading: _Reading) -> Iterator[dict[str, object]]:
+def read_rows(notes: list[str], source: Source, reading: Reading) -> Iterator[dict[str, object]]:
     bad_rows, columns = BadRows(reading.skip), reading.columns
     prefix = f"{source.name},"
     is_pair = len(columns.texts) == 2 and reading.delimiter is None
@@ -143,7 +149,7 @@ def _without_totals(rows: Iterator[Row], columns: Columns, bad_rows: BadRows) ->
             yield row
 
 
-def _needed(rows: Iterator[Row], reading: _Reading) -> Iterator[Row]:
+def _needed(rows: Iterator[Row], reading: Reading) -> Iterator[Row]:
     """The labels must not depend on the size of a sample, so the rest of the file is looked through."""
     yield from islice(rows, reading.limit)
     seen, column = set(), str(reading.columns.label)
@@ -153,7 +159,7 @@ def _needed(rows: Iterator[Row], reading: _Reading) -> Iterator[Row]:
             yield row
 
 
-def _label(row: Row, reading: _Reading) -> str | list[str] | None:
+def _label(row: Row, reading: Reading) -> str | list[str] | None:
     """None for a test row that has no label."""
     column, marks = reading.columns.label, reading.columns.tags
     if marks and not (reading.is_test and all(is_blank(row.cells.get(name)) for name in marks)):

@@ -18,10 +18,18 @@ class GlueModelArguments(ModelArguments):
 class GlueDataArguments(PaddedDataArguments):
     task_name: str | None = flag(None, f"A GLUE task: {', '.join(TASKS)}.")
     data_dir: str | None = location(None, "The task's original TSV folder, in place of the hub.")
-    text_column_names: list[str] | None = flag(None, "The text's column, the two of a pair, or more to join.")
-    text_column_delimiter: str | None = flag(None, "What joins text columns. For three or more, a space.")
-    label_column_name: str | None = flag(None, "The label's column, or several 0/1 columns, as in a,b,c.")
-    label_separator: str | None = flag(None, "What separates the tags of a row that may have several.")
+    text_column_names: list[str] | None = flag(
+        None, "The text's column, the two of a pair, or more to join.", saved=True
+    )
+    text_column_delimiter: str | None = flag(
+        None, "What joins text columns. For three or more, a space.", saved=True
+    )
+    label_column_name: str | None = flag(
+        None, "The label's column, or several 0/1 columns, as in a,b,c.", saved=True
+    )
+    label_separator: str | None = flag(
+        None, "What separates the tags of a row that may have several.", saved=True
+    )
     labels: list[str] | None = flag(None, "The labels in the order of the model's outputs, as in a,b,c.")
     do_regression: bool = flag(False, "The labels are scores, not classes.")
 

@@ -1,6 +1,7 @@
 """Extractive question answering: SQuAD's layouts, windows, span decoding and scores."""
 
 from .flags import QaDataArguments
+from .predictor import QaPredictor
 from .questions import read_questions
 from .reports import answer
 from .scores import for_evaluate, score

@@ -42,7 +42,7 @@ def read_questions(
 ) -> splits.Tables:
     """Read each split. Questions on one context are held out together."""
     negatives = data_args.version_2_with_negative
-    tables = splits.read_tables(_read, FEATURES, data_args, model_args, args, cache, negatives=negatives)
+    tables = splits.read_tables(read_rows, FEATURES, data_args, model_args, args, cache, negatives=negatives)
     if "test" in tables:
         tables["test"] = splits.labelled_or_not(tables["test"], "answers", "answer_starts")
     strata, contexts = splits.each("answers", bool), splits.each("context", row_key)
@@ -53,7 +53,7 @@ def row_keys(table: datasets.Dataset) -> list[str]:
     return [row_key(*pair) for pair in zip(table["question"], table["context"], strict=True)]
 
 
-def _read(
+def read_rows(
     notes: list[str], source: Source, split: str, negatives: bool, skip: bool, limit: int | None = None
 ) -> Iterator[dict[str, object]]:
     bad_rows, counts = BadRows(skip), Counter[str]()

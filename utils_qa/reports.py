@@ -30,11 +30,8 @@ def answer(trainer: QaTrainer, phase: str, questions: Tables, windows: Tables) -
 
 
 def _outcome(split: str, questions: Dataset, output: PredictionOutput, negatives: bool) -> Outcome:
-    answers, columns = output.predictions, ("id", "line", "prediction", "start", "end", "probability")
-    outcome = Outcome(
-        dict(zip(columns, (one.id, line, one.text, *one.span, one.probability), strict=True))
-        for one, line in zip(answers, questions[LINE][:], strict=True)
-    )
+    answers = output.predictions
+    outcome = Outcome(one.as_record(line) for one, line in zip(answers, questions[LINE][:], strict=True))
     by_id = {
         "predictions": {one.id: one.text for one in answers},
         "nbest_predictions": {one.id: one.n_best() for one in answers},

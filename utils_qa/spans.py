@@ -2,12 +2,15 @@
 
 import math
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 import numpy as np
 import torch
 from torch.nn.functional import pad
 
 from utils_common import Inputs
+
+from .flags import QaDataArguments
 
 Span = tuple[int | None, int | None]  # in characters, with the end left out
 NO_SPAN: Span = (None, None)
@@ -54,12 +57,33 @@ class Prediction:
         """Of `text`, among the candidates."""
         return self.n_best()[self.offsets.index(self.span)]["probability"]
 
+    def as_record(self, line: int) -> dict:
+        """Its line in a predictions file."""
+        place = dict(zip(("start", "end"), self.span, strict=True))
+        return {
+            "id": self.id,
+            "line": line,
+            "prediction": self.text,
+            **place,
+            "probability": self.probability,
+        }
+
     def n_best(self) -> list[dict]:
         scores = np.array([start + end for _, start, end in self.candidates])
         shares = np.exp(scores - scores.max())
         keys = "text", "start_logit", "end_logit", "probability", "start", "end"
         found = zip(self.candidates, (shares / shares.sum()).tolist(), self.offsets, strict=True)
         return [dict(zip(keys, (*candidate, share, *span), strict=True)) for candidate, share, span in found]
+
+
+def choose_answers(ids: list, contexts: list, spans: dict, flags: QaDataArguments) -> list[Prediction]:
+    """Answer each question from its windows' `best_spans`. Only a question's first window has its id."""
+    threshold = flags.null_score_diff_threshold if flags.version_2_with_negative else None
+    firsts, answers = [number for number, name in enumerate(ids) if name is not None], []
+    for first, end in pairwise([*firsts, len(ids)]):
+        windows = {key: part[first:end] for key, part in spans.items()}
+        answers.append(choose_answer(ids[first], contexts[first], windows, threshold))
+    return answers
 
 
 def choose_answer(name: str, context: str, windows: dict, null_threshold: float | None) -> Prediction:

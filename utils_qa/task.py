@@ -28,6 +28,7 @@ class QuestionAnswering(Task):
     def read(self) -> Tables:
         questions = read_questions(self.flags.data, self.flags.model, self.flags.training, self.cache)
         self.config.num_labels = 2  # a start and an end, whatever head the checkpoint had
+        self.flags.training.provenance.columns = ["question", "context"]
         return questions
 
     def make_features(self, tokenize: Callable, tables: Tables, **own: Any) -> Tables:

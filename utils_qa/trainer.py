@@ -1,7 +1,6 @@
 """The Trainer for QA: a loss that padding cannot change, and spans in place of logits."""
 
 import inspect
-from itertools import pairwise
 from typing import Any
 
 import torch
@@ -14,7 +13,7 @@ from utils_common.storage import weights
 
 from .flags import QaDataArguments
 from .lengths import count_long_answers, without_misfits
-from .spans import best_spans, choose_answer
+from .spans import best_spans, choose_answers
 
 
 class QaTrainer(Trainer):
@@ -65,14 +64,10 @@ class QaTrainer(Trainer):
 
     def post_process(self, dataset: Dataset, predictions: dict, labels: None) -> tuple[list, list | None]:
         ids, contexts = column(dataset, "id"), column(dataset, "context")
-        firsts = [number for number, name in enumerate(ids) if name is not None]
-        flags, answers = self.data_args, []
-        threshold = flags.null_score_diff_threshold if flags.version_2_with_negative else None
-        for first, end in pairwise([*firsts, len(ids)]):
-            windows = {key: part[first:end] for key, part in predictions.items()}
-            answers.append(choose_answer(ids[first], contexts[first], windows, threshold))
+        answers = choose_answers(ids, contexts, predictions, self.data_args)
         if "answers" not in dataset.column_names:
             return answers, None
+        firsts = [number for number, name in enumerate(ids) if name is not None]
         texts, starts = column(dataset, "answers"), column(dataset, "answer_starts")
         golds = [{"id": ids[n], "answers": {"text": texts[n], "answer_start": starts[n]}} for n in firsts]
         return answers, golds

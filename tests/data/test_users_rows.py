@@ -98,9 +98,11 @@ def test_a_predictions_index_is_its_rows_place_in_the_file(run, tmp_path, name, 
 
 
 def answer_starts(path):
-    from utils_qa.questions import _read
+    from utils_qa.questions import read_rows
 
-    return [row["answer_starts"][0] for row in _read([], file_source(path, Layout()), "train", False, False)]
+    return [
+        row["answer_starts"][0] for row in read_rows([], file_source(path, Layout()), "train", False, False)
+    ]
 
 
 def test_offsets_may_count_utf16_units(tmp_path):

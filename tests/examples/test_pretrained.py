@@ -75,7 +75,7 @@ def test_wikitext(evaluate, data, extra, figures):
 
 
 def read_questions(path, split="validation"):
-    return list(questions._read([], file_source(path, Layout()), split, negatives=True, skip=False))
+    return list(questions.read_rows([], file_source(path, Layout()), split, negatives=True, skip=False))
 
 
 @pytest.mark.parametrize(

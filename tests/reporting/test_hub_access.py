@@ -25,6 +25,8 @@ class Hub(BaseHTTPRequestHandler):
             status = 404
         elif path in ("/api/models/me/mine", "/api/models/me/mine/revision/main"):
             reply = {"id": "me/mine", "sha": "a" * 40}
+        elif "/tree/" in path:
+            reply = [{"type": "file", "path": name, "size": 1, "oid": "c" * 40} for name in self.server.files]
         elif not may_write:
             status = 403
         elif path == "/api/repos/create":
@@ -33,7 +35,11 @@ class Hub(BaseHTTPRequestHandler):
             how = {"uploadMode": "regular", "shouldIgnore": False}
             reply = {"files": [{"path": file["path"], **how} for file in json.loads(body)["files"]]}
         elif "/commit/" in path:
-            self.server.files += [json.loads(line)["value"].get("path") for line in body.splitlines()]
+            for change in map(json.loads, body.splitlines()[1:]):
+                others = self.server.files - {change["value"]["path"]}
+                self.server.files = (
+                    others if change["key"] == "deletedFile" else {*others, change["value"]["path"]}
+                )
             reply = {"commitUrl": f"{self.server.address}/me/mine/commit/{'b' * 40}", "commitOid": "b" * 40}
         self.send_response(status)
         if status == 404:
@@ -50,7 +56,7 @@ class Hub(BaseHTTPRequestHandler):
 @pytest.fixture
 def hub():
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.address, server.files = f"http://127.0.0.1:{server.server_port}", []
+        server.address, server.files = f"http://127.0.0.1:{server.server_port}", set()
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield server
         server.shutdown()
@@ -91,3 +97,13 @@ def test_the_token_reaches_the_upload_and_no_file(push, hub, tmp_path, tokens):
 def test_what_would_stop_the_upload_is_refused_before_training(push, tmp_path, extra, words):
     log = push(extra).refused(words).log
     assert READER not in log and not list(tmp_path.glob("checkpoint-*"))
+
+
+def test_a_second_push_removes_the_first_models_files(push, hub):
+    hub.files |= {"notes.txt"}
+    push(f"--token {WRITER} --use_peft").ok()
+    assert "adapter_config.json" in hub.files
+    push(f"--token {WRITER} --overwrite_output_dir").ok()
+    assert {"model.safetensors", "notes.txt"} <= hub.files and not any(
+        "adapter" in name for name in hub.files
+    )

@@ -26,7 +26,7 @@ def test_squad_by_article():
         pytest.skip("EVERYRANK_DATA is not set")
     folder = Path(os.environ["EVERYRANK_DATA"], "squad")
     rows = list(
-        utils_qa.questions._read(
+        utils_qa.questions.read_rows(
             [], file_source(folder / "dev-v1.1.json", Layout()), "validation", False, False
         )
     )

@@ -65,12 +65,16 @@ def write(
     settings.pop("max_steps" if args.max_steps < 0 else "num_train_epochs")
     settings |= {key: flags[key] for key in flags if flags.get("use_peft") and key.startswith("lora_")}
     snippet = snippets.usage(model, task, hub_id, length)
+    served = snippets.predictor_usage(args.provenance.columns, hub_id)
     parts = [
         f"---\n{yaml.safe_dump({key: value for key, value in header.items() if value}, sort_keys=False)}---",
         f"# {as_text(name)}",
         _table("fact", facts),
         "## Scores\n\n" + (_table("metric", shown) if scores else "It has not been evaluated."),
         f"## Use\n\n```python\n{snippet}\n```" if snippet else "",
+        f"With the training script, it reads rows as the run did:\n\n```python\n{served}\n```"
+        if served
+        else "",
         f"## Training\n\n{_table('setting', settings)}",
     ]
     return "\n\n".join(filter(None, parts)) + "\n"

@@ -43,6 +43,11 @@ class Publisher:
         return parcel
 
     def _send(self, parcel: Path, message: str | None, is_replaceable: bool, where: dict) -> Future:
-        usual = {"token": self.args.hub_token, "revision": self.args.hub_revision, "commit_message": message}
+        usual: dict = {
+            "token": self.args.hub_token,
+            "revision": self.args.hub_revision,
+            "commit_message": message,
+        }
+        usual["delete_patterns"] = list(owned.MODEL_FILES)  # an earlier model's would be loaded with ours
         given = {key: value for key, value in where.items() if value}
         return self.uploader.send(parcel, is_replaceable, **usual | given)

@@ -1,9 +1,16 @@
 """The code in a model card that loads the model and runs it."""
 
+import importlib
 import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
 import torch
+import transformers
 from transformers import PreTrainedModel
+from transformers.utils import cached_file
 
 from .. import anatomy
 from ..storage import weights
@@ -14,6 +21,7 @@ HEADS = {
     "question-answering": "ForQuestionAnswering",
     "text-generation": "ForCausalLM",
 }
+THIS_FOLDER = 'name = "."  # this folder'
 RUNS = {
     "text-classification": """\
 classify = pipeline("text-classification", model=model, tokenizer=tokenizer)
@@ -39,37 +47,86 @@ def task_of(model: torch.nn.Module) -> str | None:
 
 
 def usage(model: torch.nn.Module, task: str | None, hub_id: str | None, length: int | None) -> str:
+    """The lines that load the model with transformers and peft alone, and run it."""
     model, inner = weights.unwrap(model), weights.core(model)
-    if task not in HEADS or not (model is inner or weights.is_peft(model)):
+    if not isinstance(inner, PreTrainedModel) or not (model is inner or weights.is_peft(model)):
         return ""
     has_tags = inner.config.problem_type == "multi_label_classification"
-    auto = f"AutoModel{HEADS[task]}"
-    load = [f"model = {auto}.from_pretrained(name)"] if model is inner else _adapter_lines(inner, task, auto)
-    run = RUNS[task].format(length=length, all_labels=", top_k=None" if has_tags else "")
-    name = f"name = {hub_id!r}" if hub_id else 'name = "."  # this folder'
-    body = "\n".join([name, "tokenizer = AutoTokenizer.from_pretrained(name)", *load, run])
-    used = [
-        one for one in ("AutoModel", auto, "AutoTokenizer", "pipeline") if re.search(rf"\b{one}[.(]", body)
-    ]
-    peft = "from peft import PeftConfig, PeftModel\n" if weights.is_peft(model) else ""
-    return f"{peft}from transformers import {', '.join(used)}\n\n{body}"
-
-
-def _adapter_lines(model: PreTrainedModel, task: str, auto: str) -> list[str]:
-    # repr keeps a label text, and a backtick in it must not end the card's code block.
-    labels = repr(model.config.id2label).replace("`", r"\x60")
-    options = {
-        "text-classification": f", id2label={labels}, problem_type={model.config.problem_type!r}, "
-        "ignore_mismatched_sizes=True",
-        "question-answering": ", num_labels=2",
-    }
+    first, adapting = loading_lines(model, str(inner.dtype).removeprefix("torch."))
     lines = [
-        "base = PeftConfig.from_pretrained(name).base_model_name_or_path  # or your copy of the base model",
-        f'model = {auto}.from_pretrained(base, dtype="float32"{options.get(task, "")})',
+        f"name = {hub_id!r}" if hub_id else THIS_FOLDER,
+        "tokenizer = AutoTokenizer.from_pretrained(name)",
     ]
-    if model.base_model_prefix != model.base_model.base_model_prefix:  # or the backbone would start at random
-        lines.append(f'model.{model.base_model_prefix} = AutoModel.from_pretrained(base, dtype="float32")')
-    if model.can_generate():
-        lines.append(f"model.generation_config.eos_token_id = {anatomy.stop_tokens(model)}")
-    lines.append(f"model.resize_token_embeddings({model.config.get_text_config().vocab_size})")
-    return [*lines, "model = PeftModel.from_pretrained(model, name).merge_and_unload()"]
+    lines += ["base = PeftConfig.from_pretrained(name).base_model_name_or_path  # or your copy"] * bool(
+        adapting
+    )
+    run = RUNS.get(str(task), "").format(length=length, all_labels=", top_k=None" if has_tags else "")
+    body = "\n".join([*lines, *first, *adapting, run]).rstrip()
+    used = sorted(set(re.findall(r"\b(Auto\w+|pipeline)[.(]", body)))
+    imports = (
+        "from peft import PeftConfig, PeftModel\n" * bool(adapting)
+        + f"from transformers import {', '.join(used)}\n"
+    )
+    return imports + "from transformers.utils import cached_file\n" * bool(adapting) + f"\n{body}"
+
+
+def loading_lines(model: torch.nn.Module, dtype: str) -> tuple[list[str], list[str]]:
+    """The lines that load a model from `name`, or else an adapter's `base`; and those that adapt that."""
+    inner = weights.core(model)
+    kind, options = _class_name(inner), ", trust_remote_code=True" * _is_remote(inner)
+    note = "" if kind.startswith("AutoModel") else "  # the class in the training script"
+    if not weights.is_peft(model):
+        return [f"model = {kind}.from_pretrained(name{options}){note}"], []
+    revision = model.active_peft_config.revision
+    from_base = f"base, revision={revision!r}{options}" if revision else f"base{options}"
+    first = [
+        f'config = AutoConfig.from_pretrained(cached_file(name, "{weights.ADAPTER_TASK_CONFIG}"){options})',
+        f"own = AutoConfig.from_pretrained({from_base})",
+        "config.get_text_config().vocab_size = own.get_text_config().vocab_size",
+        f'options = {{"config": config, "dtype": "{dtype}", "ignore_mismatched_sizes": True}}',
+        f"model = {kind}.from_pretrained({from_base}, **options){note}",
+    ]
+    if inner.base_model_prefix != inner.base_model.base_model_prefix:  # or the backbone would start at random
+        first.append(
+            f'model.{inner.base_model_prefix} = AutoModel.from_pretrained({from_base}, dtype="{dtype}")'
+        )
+    if inner.can_generate():
+        first.append(f"model.generation_config.eos_token_id = {anatomy.stop_tokens(inner)}")
+    size = inner.config.get_text_config().vocab_size
+    return first, [f"model.resize_token_embeddings({size})", "model = PeftModel.from_pretrained(model, name)"]
+
+
+def names_for(model: torch.nn.Module) -> dict[str, Any]:
+    """What `loading_lines` take to be imported."""
+    inner = weights.core(model)
+    names = {
+        name: getattr(transformers, name, weights.own_class(inner))
+        for name in ("AutoConfig", "AutoModel", _class_name(inner))
+    }
+    if weights.is_peft(model):
+        names |= {"PeftModel": importlib.import_module("peft").PeftModel, "cached_file": cached_file}
+    return names
+
+
+def _is_remote(model: PreTrainedModel) -> bool:
+    return weights.own_class(model).__module__.startswith("transformers_modules.")
+
+
+def _class_name(model: PreTrainedModel) -> str:
+    """The auto class that loads this model, if there is one, and else its own class."""
+    kind = weights.own_class(model)
+    auto = "AutoModelFor" + kind.__name__.replace("LMHeadModel", "ForCausalLM").rpartition("For")[
+        2
+    ].removesuffix("Simple")
+    is_public = kind.__module__.startswith("transformers.") or _is_remote(model)
+    auto = "AutoModelForCausalLM" if model.can_generate() and not model.config.is_encoder_decoder else auto
+    return auto if is_public and hasattr(transformers, auto) else kind.__name__
+
+
+def predictor_usage(columns: Sequence[str] | None, hub_id: str | None) -> str:
+    """The lines that serve the model with the script's own `load_predictor`, if it has one."""
+    if not columns or not hasattr(sys.modules["__main__"], "load_predictor"):
+        return ""
+    row = repr(dict.fromkeys(columns, "...")).replace("`", r"\x60")  # a backtick must not end the code block
+    script = re.sub(r"\W", "_", Path(sys.argv[0]).stem)
+    return f"from {script} import load_predictor\n\nprint(load_predictor({hub_id or '.'!r})([{row}]))"

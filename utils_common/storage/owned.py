@@ -10,6 +10,7 @@ from pathlib import Path
 
 from ..console import first_few, log
 from ..data.folders import MANIFEST
+from ..remembered import PROCESSOR_FILES
 from . import files
 
 EARLIER, MERGED = "earlier", "merged"
@@ -21,7 +22,7 @@ MODEL_FILES = (
     *("model.safetensors*", "model-*-of-*.safetensors", "pytorch_model*.bin*", "adapter_config.json"),
     *("adapter_model.*", "tokenizer.json", "tokenizer_config.json", "tokenizer.model", "spiece.model"),
     *("vocab.txt", "vocab.json", "merges.txt", "special_tokens_map.json", "added_tokens.json"),
-    *("chat_template.jinja", "chat_template.json", "threshold_rows.json"),
+    *("chat_template.jinja", "chat_template.json", "threshold_rows.json", *PROCESSOR_FILES),
 )
 
 

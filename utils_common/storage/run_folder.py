@@ -142,7 +142,7 @@ def refuse_to_replace(args: TrainingArguments, start: Start, sources: Collection
     """`sources` are the folders that the model was loaded from. A restart would need them again."""
     home = args.output_path.resolve()
     places = [Path(source).resolve() for source in sources if Path(source).is_dir()]
-    doomed = [home] if start.clear else owned.kept_for_now(home)
+    doomed = [home] if start.clear else [home / owned.MERGED, *owned.kept_for_now(home)]
     inside = [place for place in places if place == home or any(map(place.is_relative_to, doomed))]
     if found := next(filter(None, ranks.gather(inside)), None):
         raise UserError(f"This run would delete {found[0]}, which it starts from. Use another --output_dir.")

@@ -1,8 +1,9 @@
 """Saving and restoring weights and optimiser state, alike for plain, compiled, LoRA and FSDP models."""
 
 import copy
+import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeGuard
 
@@ -11,11 +12,12 @@ import torch
 import xxhash
 from torch.distributed.fsdp import FSDPModule
 from torch.nn import Module
-from transformers import PreTrainedModel
+from transformers import GenerationConfig, PreTrainedModel
 
-from .. import anatomy, devices, private
+from .. import anatomy, devices, private, remembered
 from ..distributed import ranks
 from ..errors import UserError
+from . import files
 
 if TYPE_CHECKING:
     from peft import PeftModel
@@ -23,6 +25,8 @@ if TYPE_CHECKING:
 Tensors = dict[str, torch.Tensor]
 
 ADAPTER_TASK_CONFIG = "task_config.json"  # as config.json, it would make the adapter look like a whole model
+BASE_DIGEST = "base_model_digest"  # in that config
+BASE_FOLDER = "folder_of_the_base"  # on an adapted model
 
 
 def is_peft(model: Module) -> TypeGuard["PeftModel"]:
@@ -68,14 +72,17 @@ def _live_tensors(model: Module) -> Tensors:
     return {name.replace(f"{private.COMPILED}.", ""): tensor for name, tensor in state.items()}
 
 
+def shapes(model: Module) -> dict[str, tuple[int, ...]]:
+    return {name: tuple(tensor.shape) for name, tensor in _live_tensors(model).items()}
+
+
 def checksums(model: Module) -> dict[str, str]:
     """One for each weight that is on this rank as plain numbers. All ranks must call this."""
     sums = {}
     for name, weight in _live_tensors(model).items():
         whole = ranks.whole(weight.detach()) if isinstance(weight, torch.nn.Parameter) else None
         if type(whole) is torch.Tensor and not whole.is_meta:
-            as_bytes = whole.cpu().contiguous().view(-1).view(torch.uint8)
-            sums[name] = xxhash.xxh3_64_hexdigest(as_bytes.numpy().data)
+            sums[name] = _checksum(whole)
     return sums
 
 
@@ -103,6 +110,20 @@ def cast_for_a_while(model: Module, dtype: torch.dtype) -> Iterator[None]:
             tensor.data = kept[key].to(tensor.device)
 
 
+def digest_of_files(folder: Path) -> str:
+    """A digest of the tensors in a model's folder, whatever files they are spread over."""
+    sums: dict[str, str] = {}
+    for path in folder.glob("model*.safetensors"):
+        with safetensors.safe_open(path, framework="pt") as saved:
+            sums |= {name: _checksum(saved.get_tensor(name)) for name in saved.offset_keys()}
+    sums = sums or {path.name: files.checksum(path) for path in folder.glob("pytorch_model*.bin")}
+    return xxhash.xxh3_64_hexdigest(str(sorted(sums.items())).encode())
+
+
+def _checksum(tensor: torch.Tensor) -> str:
+    return xxhash.xxh3_64_hexdigest(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+
+
 def gather_weights(model: Module) -> Tensors:
     """All ranks must call this. Tied weights stay tied."""
     tensors = _live_tensors(model)
@@ -119,11 +140,7 @@ def save_weights(model: Module, weights: Tensors, folder: Path, original_names: 
         embedding = False if has_own_rows else "auto"
         model.save_pretrained(str(folder), state_dict=weights, save_embedding_layers=embedding)
         (folder / "README.md").unlink(missing_ok=True)  # an empty template; the Trainer writes the card
-        inner = core(model)
-        inner.config.architectures = [type(inner).__name__.removeprefix("FSDP")]
-        inner.config.to_json_file(folder / ADAPTER_TASK_CONFIG)
-        if inner.can_generate():  # it has the tokens to stop at
-            inner.generation_config.to_json_file(folder / "generation_config.json")
+        save_configs(core(model), folder, ADAPTER_TASK_CONFIG)
     elif isinstance(model, PreTrainedModel):
         _save_pretrained(model, folder, state_dict=dict(weights), save_original_format=original_names)
     else:
@@ -131,19 +148,52 @@ def save_weights(model: Module, weights: Tensors, folder: Path, original_names: 
         safetensors.torch.save_file(copies, folder / "model.safetensors", metadata={"format": "pt"})
 
 
-def save_merged(model: Module, weights: Tensors, folder: Path) -> None:
-    """The merge is made on a copy, so that the adapter can go on training."""
-    from peft import get_peft_model
+def save_configs(model: PreTrainedModel, folder: Path, name: str = "config.json") -> None:
+    model.config.architectures = [own_class(model).__name__]
+    with remembered.own_settings(model):
+        model.config.to_json_file(folder / name)
+    _save_generation_config(model, folder)
 
+
+def _save_generation_config(model: PreTrainedModel, folder: Path) -> None:
+    if model.can_generate():  # its own save_pretrained refuses some settings that it has loaded
+        model.generation_config.to_json_file(
+            folder / "generation_config.json", keys_to_pop=["compile_config"]
+        )
+
+
+def empty_twin(model: Module) -> Any:
+    """The model as its class and its configs make it, with no weights."""
     adapted, inner = unwrap(model), core(model)
-    assert is_peft(adapted)
-    with torch.device("meta"):
-        twin = type(inner)(copy.deepcopy(inner.config))
-        twin = get_peft_model(twin, copy.deepcopy(adapted.active_peft_config), low_cpu_mem_usage=True)
-    copies = {id(tensor): tensor.to("cpu", copy=True) for tensor in weights.values()}
-    twin.load_state_dict({name: copies[id(tensor)] for name, tensor in weights.items()}, assign=True)
-    merged: Any = twin.merge_and_unload()
-    merged.tie_weights()
+    with torch.device("meta"), remembered.own_settings(inner):
+        twin = own_class(inner)(copy.deepcopy(inner.config))
+        if not is_peft(adapted):
+            return twin
+        from peft import get_peft_model
+
+        return get_peft_model(twin, copy.deepcopy(adapted.active_peft_config), low_cpu_mem_usage=True)
+
+
+def own_class(model: Module) -> Any:
+    return next(
+        kind for kind in type(model).__mro__ if not issubclass(kind, FSDPModule) and issubclass(kind, Module)
+    )
+
+
+def save_merged(model: Module, weights: Tensors, folder: Path) -> None:
+    """Merge on a copy, so that the adapter can go on training."""
+    twin, inner = empty_twin(model), core(model)
+    # Tied layers get a copy each, as an adapter on one of them must not reach the other.
+    twin.load_state_dict({name: tensor.to("cpu", copy=True) for name, tensor in weights.items()}, assign=True)
+    with warnings.catch_warnings(action="ignore"):  # about that
+        merged: Any = twin.merge_and_unload()
+    if getattr(inner.config, "tie_word_embeddings", False):
+        head, embedding = merged.get_output_embeddings(), merged.get_input_embeddings()
+        is_tied = head is None or torch.equal(head.weight, embedding.weight)
+        merged.config.tie_word_embeddings = merged.config.get_text_config().tie_word_embeddings = is_tied
+        if is_tied:
+            merged.tie_weights()
+    vars(merged.config).pop(BASE_DIGEST, None)
     if inner.can_generate():
         merged.generation_config = inner.generation_config
     _save_pretrained(merged, folder)
@@ -151,8 +201,13 @@ def save_merged(model: Module, weights: Tensors, folder: Path) -> None:
 
 def _save_pretrained(model: PreTrainedModel, folder: Path, **options: Any) -> None:
     """Save on whichever rank calls this. Left to itself, transformers writes nothing but on rank 0."""
-    with anatomy.replaced(model, lambda is_main_process: True, "should_save_on_this_rank"):
+    with ExitStack() as stack:
+        stack.enter_context(anatomy.replaced(model, lambda is_main_process: True, "should_save_on_this_rank"))
+        stack.enter_context(remembered.own_settings(model))
+        if model.can_generate():  # the real one follows
+            stack.enter_context(anatomy.replaced(model, GenerationConfig(), "generation_config"))
         model.save_pretrained(folder, **options)
+    _save_generation_config(model, folder)
 
 
 @torch.no_grad()

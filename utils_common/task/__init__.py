@@ -3,6 +3,7 @@
 from ..collate import IGNORE
 from ..data.cells import Row
 from ..reporting.intervals import Measure, Ratio, Resampled, Share
+from .predictor import Predictor
 from .report import Outcome
 from .row_task import RowTask
 from .rows import ROW

@@ -1,12 +1,13 @@
 """Saving a run and restoring it, and saving the finished model."""
 
+import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from transformers import TrainerState
+from transformers import PreTrainedModel, TrainerState
 
-from .. import lengths
+from .. import remembered
 from ..arguments import TrainingArguments
 from ..distributed import ranks
 from ..errors import UserError
@@ -99,6 +100,15 @@ class Checkpointer:
             self.model_files = names
         self.has_saved_final |= is_final
 
+    def rehearse(self, parts: Parts) -> None:
+        """Try all of the last save that takes no weights, so that it cannot fail on that."""
+        inner = weights.core(parts.model)
+        with tempfile.TemporaryDirectory() as scratch:
+            if isinstance(inner, PreTrainedModel):
+                weights.save_configs(inner, Path(scratch))
+            self._write_beside(Path(scratch), parts.tokenizer)
+            checkpoints.save_object(self.args, Path(scratch, "training_args.bin"))
+
     def require_model(self) -> None:
         for path in (self.args.output_path / name for name in self.model_files or ()):
             if not path.is_file():
@@ -133,8 +143,7 @@ class Checkpointer:
 
     def _write_beside(self, folder: Path, tokenizer: Any) -> list[str]:
         if tokenizer is not None:
-            with lengths.as_served(tokenizer):
-                tokenizer.save_pretrained(folder)
+            remembered.save_tokenizer(tokenizer, folder, self.args.provenance.saved)
         names = [str(path.relative_to(folder)) for path in files.files_in(folder)]
         for name, value in self.companions.items():
             (folder / name).write_text(files.to_json(value), encoding="utf-8")

@@ -1,19 +1,19 @@
 """Getting a model ready to run: its padding token, FSDP, the stock Trainer's extras, and evaluation."""
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, cast
 
 import torch
 from accelerate import Accelerator, PartialState
 from accelerate.utils import DistributedType, FullyShardedDataParallelPlugin
 from torch import nn
-from transformers import PreTrainedTokenizerBase, ProcessorMixin
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
 from transformers.debug_utils import DebugOption, DebugUnderflowOverflow
 from transformers.integrations.liger import apply_liger_kernel
 from transformers.trainer_utils import align_special_tokens
 
-from .. import private
+from .. import anatomy, private
 from ..arguments import TrainingArguments
 from ..collate import PadCollator
 from ..data import rows
@@ -34,8 +34,16 @@ def share_padding_token(model: nn.Module, tokenizer: Any, collator: Any, data: S
         return  # it would take a text's own last token for padding; with none, rows go one by one
     if tokenizer.pad_token_id is None and token in tokenizer.all_special_ids:
         tokenizer.pad_token_id = token
-    if config is not None and tokenizer.pad_token_id == token:
+    if config is not None and tokenizer.pad_token_id == token and not _counts_from_padding(model):
         config.pad_token_id = config.get_text_config().pad_token_id = token
+
+
+def _counts_from_padding(model: nn.Module) -> bool:
+    """Whether another padding id in the config would move the positions, once the model is loaded again."""
+    return (
+        isinstance(inner := weights.core(model), PreTrainedModel)
+        and anatomy.position_offset(inner) is not None
+    )
 
 
 def insist_on_fsdp(accelerator: Accelerator, options: dict) -> None:
@@ -53,6 +61,16 @@ def choose_fsdp_units(model: Any, plugin: FullyShardedDataParallelPlugin) -> Non
         embedding = model.get_input_embeddings()
         units = {type(part).__name__ for part in model.modules() if embedding not in part.modules()}
         plugin.transformer_cls_names_to_wrap = sorted(units.intersection(layers))
+
+
+@contextmanager
+def keeping_ties(model: Any) -> Iterator[None]:
+    """Keep tied layers in one FSDP unit where LoRA trains some of their rows, which hides the tie."""
+    with ExitStack() as hidden:
+        if getattr(getattr(model, "active_peft_config", None), "trainable_token_indices", None):
+            for name in ("get_input_embeddings", "get_output_embeddings"):
+                hidden.enter_context(anatomy.replaced(model, lambda: None, name))
+        yield
 
 
 def let_fsdp_generate(model: nn.Module) -> None:
@@ -74,9 +92,16 @@ def apply_extras(model: Any, args: TrainingArguments, tokenizer: object, takes_b
         enable = getattr(model, "activation_checkpointing_enable", None)
         (enable or model.gradient_checkpointing_enable)(options or None, **own)
     if isinstance(tokenizer, PreTrainedTokenizerBase | ProcessorMixin) and hasattr(model, "config"):
-        align_special_tokens(model, tokenizer)
-        if not takes_batches:
-            model.config.get_text_config().pad_token_id = None  # see share_padding_token
+        config, padding = (
+            model.config.get_text_config(),
+            getattr(model.config.get_text_config(), "pad_token_id", None),
+        )
+        if getattr(tokenizer, "name_or_path", None) != getattr(
+            model, "name_or_path", ""
+        ):  # or they are the base's
+            align_special_tokens(model, tokenizer)
+        if _counts_from_padding(model) or not takes_batches:
+            config.pad_token_id = padding if takes_batches else None  # see share_padding_token
     if DebugOption.UNDERFLOW_OVERFLOW in args.debug:
         DebugUnderflowOverflow(model)
 
@@ -84,7 +109,8 @@ def apply_extras(model: Any, args: TrainingArguments, tokenizer: object, takes_b
 def prepare_for_evaluation(model: nn.Module, accelerator: Accelerator, is_sharded: bool) -> None:
     """Give the model autocast and sharding, but not DDP, whose forward pass is a collective."""
     if is_sharded:
-        accelerator.prepare(model)
+        with keeping_ties(model):
+            accelerator.prepare(model)
         let_fsdp_generate(model)
     else:
         accelerator.prepare_model(model, evaluation_mode=True)

@@ -20,7 +20,7 @@ from transformers.trainer_utils import EvalLoopOutput, PredictionOutput, TrainOu
 from transformers.training_args import OptimizerNames
 from transformers.utils import can_return_loss, find_labels
 
-from .. import console, private
+from .. import console, private, remembered
 from ..arguments import TrainingArguments
 from ..batching.loaders import EvalLoader, TrainLoader
 from ..collate import IGNORE, Inputs
@@ -35,7 +35,7 @@ from ..storage import checkpoints, weights
 from . import agreement, evaluation, losses, preparation, probes
 from .checkpointer import Checkpointer, Parts, best_step
 from .loaders import Loaders
-from .loop import job, setup
+from .loop import job, saved, setup
 from .passes import Passes
 from .records import Tree
 
@@ -87,6 +87,8 @@ class Trainer(transformers.Trainer):
             raise UserError("Tensor parallelism is not supported: ranks would share rows. Use --fsdp.")
         if args.dry_run:
             outputs.redirect_to_scratch(args)
+        if model is not None:
+            remembered.note_model(weights.core(model))
         with ranks.together() if args.push_to_hub else nullcontext():  # rank 0 may be refused by the Hub
             super().__init__(model, args, *others, **keywords)
 
@@ -372,9 +374,11 @@ class Trainer(transformers.Trainer):
         return job.running(self, task)
 
     def train_and_save(self, samples: int | None = None) -> None:
-        """Train, and save the model, the log and the training metrics. `samples` counts the user's rows."""
+        """Train, and save and check the model, the log and the metrics. `samples` counts the user's rows."""
+        saved.rehearse(self)
         metrics = self.train().metrics
         self.save_model()
+        saved.check(self)
         self.save_state()
         self.save_metrics("train", metrics | {"train_samples": samples})
 

@@ -20,7 +20,7 @@ from ...storage import identity, run_folder
 from ...user_code import OUR_PACKAGES
 from .. import agreement
 from ..state import RunState
-from . import setup
+from . import saved, setup
 from .steps import Loop, best_metric_among, new_state
 
 if TYPE_CHECKING:
@@ -38,6 +38,7 @@ def running(trainer: "Trainer", task: str | None) -> Iterator[None]:
             yield
             if trainer.args.merge_adapter and not trainer.is_trained:
                 trainer.checkpointer.save_merged(trainer.parts)
+                saved.check(trainer)
             is_due = trainer.is_trained and not any(ranks.gather(trainer.publisher.has_published))
             if is_due and (task is not None or trainer.args.push_to_hub):
                 trainer.publish(tasks=task)

@@ -1,13 +1,14 @@
 """Getting a Trainer's model ready: the probes, compilation, the ranks' agreement, and DDP or FSDP."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, cast
 
 import torch
 from transformers.integrations.neftune import activate_neftune, deactivate_neftune
 
-from ... import devices, lora, private
+from ... import devices, lora, private, remembered
+from ...collate import Inputs
 from ...data.rows import first_of
 from ...distributed import ranks
 from ...storage import weights
@@ -35,7 +36,11 @@ def adopt_model(trainer: "Trainer") -> None:
             data = trainer.train_dataset, trainer.eval_dataset
             preparation.share_padding_token(model, tokenizer, trainer.data_collator, data)
             keep_sparse_attention(model)
-            passes.traits = probes.find_traits(model, getattr(tokenizer, "padding_side", "right"))
+            side = getattr(tokenizer, "padding_side", "right")
+            passes.traits = probes.find_traits(model, side)
+            loaded = getattr(tokenizer, remembered.AS_LOADED, {}).get("padding_side", side)
+            if loaded != side and not probes.find_traits(model, loaded).takes_padding:
+                remembered.serve_on_own_side(tokenizer)
         passes.choose(model, may_be_flat=bool(trainer.claim("takes_flat_passes")))
     if args.torch_compile and not hasattr(model, private.COMPILED):
         model.compile(backend=args.torch_compile_backend, mode=args.torch_compile_mode)
@@ -59,21 +64,26 @@ def agree_on_model(trainer: "Trainer") -> str:
     return trainer.output.model_digest
 
 
+def sample(trainer: "Trainer") -> tuple[list[dict], Callable[[list[dict]], Inputs]]:
+    """A few short rows of the data that can share a batch, if it has them at hand, and what collates them."""
+    data = first_of(trainer.eval_dataset) if trainer.train_dataset is None else trainer.train_dataset
+    data, maker = trainer.loaders.prepare([] if data is None else data)
+    rows = probes.sample_of(data, may_cut=trainer.predicts_next_token)
+    return rows if trainer.passes.traits.can_share(rows) else rows[:1], maker.collate
+
+
 def _try_loss(trainer: "Trainer") -> None:
-    will_train = trainer.train_dataset is not None
-    if (data := trainer.train_dataset if will_train else first_of(trainer.eval_dataset)) is None:
-        return
-    data, maker = trainer.loaders.prepare(data)
+    rows, collate = sample(trainer)
 
     def summed_loss(rows: list[dict], is_flat: bool) -> torch.Tensor:
-        inputs = trainer.passes.move(maker.collate(rows), least_padding=1 if is_flat else None)
+        inputs = trainer.passes.move(collate(rows), least_padding=1 if is_flat else None)
         loss = trainer.compute_loss(trainer.model, inputs, num_items_in_batch=trainer.divisor(inputs))
         return loss * trainer.count_targets(inputs)
 
-    if sample := probes.sample_of(data, may_cut=trainer.predicts_next_token):
-        sample = sample if trainer.passes.traits.can_share(sample) else sample[:1]
+    if rows:
+        will_train = trainer.train_dataset is not None
         with trainer.probing():
-            trainer.check_loss(probes.LossTrial(trainer.model, summed_loss, sample, will_train))
+            trainer.check_loss(probes.LossTrial(trainer.model, summed_loss, rows, will_train))
 
 
 @contextmanager
@@ -93,7 +103,8 @@ def wrapped(trainer: "Trainer", steps: int) -> Iterator[None]:
     weights.reshard(trainer.model)
     trainer.create_optimizer()
     if trainer.model_wrapped is trainer.model:
-        trainer.model_wrapped, trainer.optimizer = accelerator.prepare(trainer.model, trainer.optimizer)
+        with preparation.keeping_ties(trainer.model if trainer.is_fsdp_enabled else None):
+            trainer.model_wrapped, trainer.optimizer = accelerator.prepare(trainer.model, trainer.optimizer)
     else:  # it has trained before
         trainer.optimizer = accelerator.prepare(trainer.optimizer)
     if trainer.is_fsdp_enabled:

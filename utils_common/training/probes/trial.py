@@ -40,14 +40,14 @@ def least_rounding(model: PreTrainedModel) -> Iterator[float]:
     """Switch off autocast and TF32 where the model allows it. Yields the tolerance for what is left."""
     if model.dtype.itemsize >= 4:
         has_autocast = torch.is_autocast_enabled(model.device.type)
-        with devices.full_precision(model.device), _without_own_autocast(model):
+        with devices.full_precision(model.device), without_own_autocast(model):
             if not (has_autocast and fails(model, made_up_row(model))):  # a kernel may need half precision
                 yield TOLERANCE
                 return
     yield HALF_TOLERANCE
 
 
-def _without_own_autocast(model: PreTrainedModel) -> AbstractContextManager:
+def without_own_autocast(model: nn.Module) -> AbstractContextManager:
     """An earlier Trainer leaves its autocast on the model."""
     plain = private.forward_without_autocast(model)
     return anatomy.replaced(model, plain) if plain else nullcontext()
@@ -59,23 +59,22 @@ def equal_rounding(model: PreTrainedModel) -> AbstractContextManager[float]:
 
 
 @contextmanager
-def visiting(model: nn.Module, device: torch.device) -> Iterator[None]:
-    """Run a model that waits on the CPU on `device`, a layer at a time, as it may not fit there whole."""
-    if devices.is_cpu(device) or not all(devices.is_cpu(weight.device) for weight in model.parameters()):
+def visiting(model: nn.Module, device: torch.device, dtype: torch.dtype = torch.bool) -> Iterator[None]:
+    """Run a model that waits on the CPU on `device`, and in `dtype` at least. It goes a layer at a time."""
+    is_there = devices.is_cpu(device) or not all(devices.is_cpu(one.device) for one in model.parameters())
+    if is_there and all(one.dtype.itemsize >= dtype.itemsize for one in model.parameters()):
         yield
         return
 
     def move(parts: list[nn.Module], back: ExitStack) -> None:
         for tensor in {one for part in parts for one in (*part.parameters(False), *part.buffers(False))}:
             back.callback(setattr, tensor, "data", tensor.data)
-            tensor.data = tensor.data.to(device)
+            is_narrow = tensor.is_floating_point() and tensor.dtype.itemsize < dtype.itemsize
+            tensor.data = tensor.data.to(device, dtype if is_narrow else None)
 
-    names = {name for part in model.modules() for name in private.layer_class_names(part)}
-    layers = [part for part in model.modules() if type(part).__name__ in names and not _embeds(part)]
-    inside = {part for layer in layers for part in layer.modules()}
     with ExitStack() as at_end:
-        move([part for part in model.modules() if part not in inside], at_end)
-        for layer in layers:
+        move(outside_layers(model), at_end)
+        for layer in _layers(model):
             back = at_end.enter_context(ExitStack())
             at_end.enter_context(
                 layer.register_forward_pre_hook(lambda part, _, back=back: move(list(part.modules()), back))  # type: ignore[misc]
@@ -84,6 +83,16 @@ def visiting(model: nn.Module, device: torch.device) -> Iterator[None]:
                 layer.register_forward_hook(lambda *_, back=back: back.close(), always_call=True)
             )
         yield
+
+
+def _layers(model: nn.Module) -> list[nn.Module]:
+    names = {name for part in model.modules() for name in private.layer_class_names(part)}
+    return [part for part in model.modules() if type(part).__name__ in names and not _embeds(part)]
+
+
+def outside_layers(model: nn.Module) -> list[nn.Module]:
+    inside = {part for layer in _layers(model) for part in layer.modules()}
+    return [part for part in model.modules() if part not in inside]
 
 
 def _embeds(part: nn.Module) -> bool:

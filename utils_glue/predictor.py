@@ -1,0 +1,63 @@
+"""Classifying rows in memory with a saved model."""
+
+from typing import Any
+
+import numpy as np
+from transformers.trainer_utils import PredictionOutput
+
+from utils_common import UserError
+from utils_common.data.cells import column_key
+from utils_common.data.sources import Source
+from utils_common.data.text_files import BadRows
+from utils_common.task import ROW, Predictor
+from utils_common.task.rows import LINE
+
+from .columns import Columns, pick_columns
+from .examples import MULTI_LABEL, Reading, read_rows
+from .flags import GlueDataArguments
+from .labels import THRESHOLDS, Labels
+from .predictions import prediction_lines
+
+
+class GluePredictor(Predictor):
+    data_flags = GlueDataArguments
+
+    def configure(self) -> None:
+        config: Any = self.config
+        names = tuple(str(config.id2label[number]) for number in range(config.num_labels))
+        self.labels = Labels(names if len(names) > 1 else None, are_tags=config.problem_type == MULTI_LABEL)
+        if self.labels.are_tags and (saved := getattr(config, THRESHOLDS, None)):
+            self.labels.thresholds = [saved[name] for name in names]
+        texts, self.data_args.text_column_names = self.data_args.text_column_names, None
+        self.trained_on = Columns(tuple(map(column_key, texts)), None, None) if texts else None
+        if config.model_type == "xlnet":  # it reads the last position
+            self.tokenizer.padding_side = "left"
+
+    def predict(self, source: Source) -> list[dict]:
+        flags, labels = self.data_args, self.labels
+        first = next(source.rows((), BadRows()))
+        columns = pick_columns(source.name, list(first.cells), flags, self.trained_on, needs_label=False)
+        marks = flags.label_separator, flags.text_column_delimiter
+        rows = list(
+            read_rows([], source, Reading(columns, [], labels.are_tags, *marks, True, False, True, None))
+        )
+        for row in rows:  # a label is only repeated in the record, so one that the model lacks is left out
+            given = row["label"] if isinstance(row["label"], list) else [row["label"]]
+            if columns.tags or any(label is None or labels.number(str(label)) is None for label in given):
+                row["label"] = None
+        batch = self.as_batch(rows, "label")
+        batch[ROW] = list(range(len(rows)))
+        made = dict(self.tokenize(batch, tokenizer=self.tokenizer, max_length=self.max_length, labels=labels))
+        features = [dict(zip(made, values, strict=True)) for values in zip(*made.values(), strict=True)]
+        if ROW not in made and len(features) != len(rows):
+            raise UserError("tokenize has dropped or added rows. Let it return the column ROW.")
+        logits = self.run(features, lambda outputs, _: {"logits": outputs.logits.float()})["logits"]
+        true = (
+            np.array(made["labels"], np.float32 if labels.are_tags or not labels.names else int)
+            if "label" in batch
+            else None
+        )
+        table = {
+            name: [rows[number][name] for number in made.get(ROW, range(len(rows)))] for name in ("id", LINE)
+        }
+        return list(prediction_lines(table, PredictionOutput(logits, true, None), labels))
