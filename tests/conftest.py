@@ -93,7 +93,7 @@ def models(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def flags(models):
+def flags(models, pytestconfig):
     """The flags that give a script a tiny model and the sample data."""
     from tests.helpers.launch import SAMPLES
 
@@ -109,6 +109,8 @@ def flags(models):
         }[task]
         model = model or models / (name + "-dropout" * dropout)
         train, dev = (SAMPLES / data.format(split) for split in ("train", "dev"))
+        if "not slow" in pytestconfig.option.markexpr:  # the quick tests of other things can do without it
+            extra += " --check_saved_model false"
         return f"--model_name_or_path {model} --train_file {train} --validation_file {dev} {extra}"
 
     return make

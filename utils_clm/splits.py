@@ -53,7 +53,7 @@ def find_corpora(
 
     corpora = {}
     for split, source in found.items():
-        corpus = _recognised(source, data_args, is_test=split == "test")
+        corpus = _recognised(source, data_args, args.provenance.taken, is_test=split == "test")
         limit = sources.row_limit(split, data_args)
         corpus = _surveyed(corpus if holds_out else replace(corpus, stop=limit), cache)
         start, stop = 0, corpus.stop
@@ -68,6 +68,9 @@ def find_corpora(
             stop = min(start + limit, stop or start + limit)
         corpora[split] = replace(corpus, start=start, stop=stop)
         log.info(f"{split}: {corpus} {start + 1:,} to {f'{stop:,}' if stop else 'the end'} of {source.name}")
+    has_other_rows = "block_size" in args.provenance.given or Conversations in map(type, corpora.values())
+    if has_other_rows and "eval_stride" in args.provenance.taken:
+        data_args.eval_stride = None  # it was for the blocks that the model was trained on
     for split in splits.in_phase(corpora, "eval"):
         _check_validation(split, corpora, data_args, args, cache)
     return corpora
@@ -92,7 +95,7 @@ def _overlap(notes: list[str], scored: Split, trained: Split) -> Iterator[dict[s
     yield {"facts": json.dumps({"shared": sum(times[key] for key in shared), "rows": times.total()})}
 
 
-def _recognised(source: Source, data_args: ClmDataArguments, is_test: bool) -> Split:
+def _recognised(source: Source, data_args: ClmDataArguments, taken: set[str], is_test: bool) -> Split:
     skip = data_args.skip_bad_rows
     if source.is_text:
         if is_test:
@@ -105,6 +108,7 @@ def _recognised(source: Source, data_args: ClmDataArguments, is_test: bool) -> S
     row = next(source.rows(known, BadRows(skip)), None)
     if row is None:
         raise UserError(f"{source.name} has no rows.")
+    data_args = sources.without_absent(data_args, taken, row.cells)
     column = _text_column(row, data_args)
     if layout := layouts.find_layout(row, data_args, column, is_test):
         return Conversations(source, layout, skip, is_test)

@@ -43,6 +43,7 @@ class Provenance:
     settings: dict[str, object] = field(default_factory=dict)  # every flag, but no token
     task: dict[str, object] = field(default_factory=dict)  # the script's flags that decide the model
     given: set[str] = field(default_factory=set)  # the flags that the user has set
+    taken: set[str] = field(default_factory=set)  # those that come from the model's folder
     saved: dict[str, object] = field(default_factory=dict)  # those that are saved with the model
     data: dict[str, str] = field(default_factory=dict)  # each split's digest
     overlap: dict[str, int] = field(default_factory=dict)  # each validation set's rows that are trained on

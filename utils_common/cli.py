@@ -43,7 +43,9 @@ def parse_flags(doc: str | None, *groups: type) -> tuple[Any, ...]:
     parser = _Parser(cast(Any, groups), description=doc, allow_abbrev=False)
     defaults = {name: parser.get_default(name) for name in roles}
     values, given = _read_command_line(parser, roles)
-    taken = _take_saved(values, given, roles)
+    saved = _saved_flags(values, roles)
+    taken = set() if values["do_train"] else saved.keys() - given  # a model is scored as it was trained
+    values |= {name: saved[name] for name in taken}
     settings = json.loads(files.to_json({name: values[name] for name in values if not roles[name].secret}))
     values["hub_token"] = values.get("hub_token") or values.get("token")
     try:
@@ -55,8 +57,9 @@ def parse_flags(doc: str | None, *groups: type) -> tuple[Any, ...]:
     if not (args.do_train or args.do_eval or args.do_predict):
         raise UserError("There is nothing to do. Add --do_train, --do_eval or --do_predict, or see --help.")
     args.provenance.settings, args.provenance.given = settings, given
-    saved = (name for name, role in roles.items() if role.saved and values[name] != defaults[name])
-    args.provenance.saved = {name: settings[name] for name in saved}
+    args.provenance.taken = taken
+    changed = (name for name, role in roles.items() if role.saved and values[name] != defaults[name])
+    args.provenance.saved = {name: settings[name] for name in changed}
     own, settled = roles_in(*groups[:-1]).keys() & settings.keys(), settings | vars(args)
     args.provenance.task = {name: settings[name] for name in sorted(own) if roles[name].decides_in(settled)}
     console.quieten_libraries(args)
@@ -65,8 +68,7 @@ def parse_flags(doc: str | None, *groups: type) -> tuple[Any, ...]:
         if ranks.local_rank() == 0 and not args.dry_run:
             lock.refuse_if_taken(args.output_path)
     console.log.info(f"Devices: {console.describe_devices(args)}")
-    for line in taken:
-        console.log.info(line)
+    _log_saved(saved, taken, values)
     return tuple(parsed)
 
 
@@ -99,25 +101,21 @@ def _read_command_line(parser: _Parser, roles: dict[str, Role]) -> tuple[dict[st
     return vars(namespace), given
 
 
-def _take_saved(values: dict[str, Any], given: set[str], roles: dict[str, Role]) -> list[str]:
-    """Score a model as it was trained, unless the user says otherwise. Returns lines for the log."""
-    if values["do_train"]:
-        return []
+def _saved_flags(values: dict[str, Any], roles: dict[str, Role]) -> dict[str, Any]:
     options = {name: values.get(name) for name in ("cache_dir", "token")}
-    saved = remembered.flags_of(
-        values.get("model_name_or_path"), revision=values.get("model_revision"), **options
-    )
-    saved = {name: saved[name] for name in saved if name in roles and roles[name].saved}
-    taken = {name: saved[name] for name in saved if name not in given}
-    values |= taken
-    lines = [
-        f"--{name} {values[name]} takes the place of the model's own, {saved[name]}."
-        for name in saved
-        if values[name] != saved[name]
-    ]
-    return [f"As the model was trained: {', '.join(f'--{name} {taken[name]}' for name in taken)}"] * bool(
-        taken
-    ) + lines
+    options["revision"] = values.get("model_revision")
+    saved = remembered.flags_of(values.get("model_name_or_path"), **options)
+    return {name: saved[name] for name in saved if name in roles and roles[name].saved}
+
+
+def _log_saved(saved: dict[str, Any], taken: set[str], values: dict[str, Any]) -> None:
+    if taken:
+        shown = ", ".join(f"--{name} {saved[name]}" for name in sorted(taken))
+        console.log.info(f"From the model's folder, unless you give another value: {shown}")
+    for name in (name for name in saved if values[name] != saved[name]):
+        console.log.warning(
+            f"The model was trained with --{name} {saved[name]}. This run has {values[name]}."
+        )
 
 
 def _refuse_repeats(words: list[str], actions: dict[str, argparse.Action]) -> None:

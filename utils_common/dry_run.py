@@ -10,7 +10,6 @@ from .console import log, log_table
 from .data import rows
 from .devices import peak_memory_mb
 from .distributed import ranks
-from .training.loop import saved
 from .training.trainer import Trainer
 
 SHOWN_CHARACTERS = 1200
@@ -47,8 +46,7 @@ def dry_run(trainer: Trainer, features: dict[str, rows.Rows]) -> None:
         batch = rows.head(features[scored], args.per_device_eval_batch_size)
         metrics = trainer.predict(batch).metrics or {}
         report[f"loss of one {scored} batch"] = metrics.get("test_loss", "no labels")
-    trainer.save_model()
-    saved.check(trainer)
+    trainer.save_and_check()
     report["peak memory of a rank"] = f"{max(ranks.gather(peak_memory_mb(args.device))):,.0f} MB"
     log_table("Dry run", report)
     log.info("All went well. The output folder was not touched.")

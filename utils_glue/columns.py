@@ -1,10 +1,12 @@
 """Which columns hold the text and the label. Where that is not plain, the user is asked."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from itertools import chain
 
 from utils_common import UserError
 from utils_common.data.cells import column_key
+from utils_common.data.sources import without_absent
 from utils_common.flags import split_commas
 
 from .flags import GlueDataArguments
@@ -43,6 +45,17 @@ def _label_names(data_args: GlueDataArguments) -> list[str]:
 def known_names(data_args: GlueDataArguments) -> set[str]:
     given = [*(split_commas(data_args.text_column_names) or ()), *_label_names(data_args)]
     return {*chain(*PAIRS), *TEXTS, *LABELS, *OTHER_LABELS, *IDS, *map(column_key, given)}
+
+
+def pick_as_trained(
+    file: str, names: list[str], data_args: GlueDataArguments, taken: Collection[str], needs_label: bool
+) -> Columns:
+    """Pick the columns that the model was saved with or, if those have usual names, other usual ones."""
+    flags, saved = without_absent(data_args, taken, names), tuple(data_args.text_column_names or ())
+    if "text_column_names" in taken and (saved in PAIRS or (len(saved) == 1 and saved[0] in TEXTS)):
+        flags.text_column_names = None
+        return pick_columns(file, names, flags, Columns(saved, None, None), needs_label)
+    return pick_columns(file, names, flags, None, needs_label)
 
 
 def pick_columns(

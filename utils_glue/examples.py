@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from copy import copy
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import islice
@@ -25,7 +24,7 @@ from utils_common.task.rows import COMMON_COLUMNS, COUNT, LINE, TEXT
 from utils_common.task.splits import holds_out
 
 from . import tags
-from .columns import Columns, known_names, pick_columns
+from .columns import Columns, known_names, pick_as_trained, pick_columns
 from .flags import GlueDataArguments
 from .tasks import COLA_COLUMNS
 
@@ -64,10 +63,6 @@ def read_examples(
     task, known, skip = data_args.task, sorted(known_names(data_args)), data_args.skip_bad_rows
     examples = Examples({}, list(task.labels) if task and task.labels else None, args)
     first: Columns | None = None
-    trained_on = None  # the text columns that the model was saved with, which a file may call otherwise
-    if data_args.text_column_names and "text_column_names" not in args.provenance.given and not args.do_train:
-        trained_on, data_args = Columns(tuple(data_args.text_column_names), None, None), copy(data_args)
-        data_args.text_column_names = None
     found = _find_sources(data_args, model_args, args)
     needs_all = skip or holds_out(found, args)  # skipped rows leave gaps to fill
     for split, source in found.items():
@@ -76,13 +71,18 @@ def read_examples(
             next(source.rows(known, BadRows(skip)), None)  # a bad row tells more
             raise UserError(f"{source.name} has no rows.")
         is_test = split.startswith("test")
-        columns = pick_columns(source.name, list(top[0].cells), data_args, first or trained_on, not is_test)
+        names, taken = list(top[0].cells), args.provenance.taken
+        if first is None or "text_column_names" in taken:
+            columns = pick_as_trained(source.name, names, data_args, taken, needs_label=not is_test)
+        else:
+            columns = pick_columns(source.name, names, data_args, first, needs_label=not is_test)
         if first is None:
             in_lists = any(tags.is_list(row.cells.get(str(columns.label))) for row in top)
             examples.has_tags = bool(columns.tags or data_args.label_separator or in_lists)
             examples.has_tags |= _stays_multi_label(model_args, args)
         first = first or columns
-        args.provenance.saved["text_column_names"] = args.provenance.columns = list(first.texts)
+        if args.do_train:
+            args.provenance.saved["text_column_names"] = args.provenance.columns = list(first.texts)
         declared = source.class_names(columns.label) if columns.label else None
         declared = split_commas([str(data_args.label_column_name)]) if columns.tags else declared
         if declared and examples.class_names and declared != examples.class_names and not task:

@@ -61,6 +61,14 @@ class Labels:
         present = set(map(self.number, label))
         return [float(number in present) for number in range(len(self.names or ()))]
 
+    def with_ids(self, declared: list[str] | None) -> "Labels":
+        """Let whole numbers stand for the `declared` names, or else for classes that are no numbers."""
+        if declared:
+            known = {number: self.number(name) for number, name in enumerate(declared)}
+            return replace(self, aliases={str(n): int(one) for n, one in known.items() if one is not None})
+        numbered = any(name.lstrip("-").isdecimal() for name in self.names or ())
+        return replace(self, aliases={} if numbered else {str(n): n for n in range(len(self.names or ()))})
+
     @contextmanager
     def deciding_at(self, thresholds: list[float] | None) -> Iterator[None]:
         """Inside the block, `decide` uses these thresholds, also in a script's `compute_metrics`."""
@@ -154,7 +162,7 @@ def _classes(examples: Examples, head: list[str], data_args: GlueDataArguments) 
 
     ids = {_key(name): number for number, name in enumerate(names)}
     if declared and all(_key(name) in ids for name in declared):  # the data set's ids go by its own order
-        return Labels(tuple(names), {str(number): ids[_key(name)] for number, name in enumerate(declared)})
+        return Labels(tuple(names)).with_ids(declared)
     if declared and any(ids.get(_key(name), number) != number for number, name in enumerate(declared)):
         raise UserError(
             f"The data's labels ({first_few(declared)}) match the model's ({first_few(names)}) only in part. "
@@ -162,9 +170,7 @@ def _classes(examples: Examples, head: list[str], data_args: GlueDataArguments) 
         )
     if declared and len(declared) != len(names) and not given:
         return Labels(tuple(declared), {str(number): number for number in range(len(declared))})
-    # Whole numbers are class ids, unless numbers are what the classes are called.
-    numbered = any(name.lstrip("-").isdecimal() for name in names)
-    return Labels(tuple(names), {} if numbered else {str(number): number for number in range(len(names))})
+    return Labels(tuple(names)).with_ids(None)
 
 
 def _same(first: list[str], second: list[str]) -> bool:

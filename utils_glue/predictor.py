@@ -6,13 +6,13 @@ import numpy as np
 from transformers.trainer_utils import PredictionOutput
 
 from utils_common import UserError
-from utils_common.data.cells import column_key
 from utils_common.data.sources import Source
 from utils_common.data.text_files import BadRows
+from utils_common.flags import split_commas
 from utils_common.task import ROW, Predictor
 from utils_common.task.rows import LINE
 
-from .columns import Columns, pick_columns
+from .columns import pick_as_trained
 from .examples import MULTI_LABEL, Reading, read_rows
 from .flags import GlueDataArguments
 from .labels import THRESHOLDS, Labels
@@ -28,22 +28,19 @@ class GluePredictor(Predictor):
         self.labels = Labels(names if len(names) > 1 else None, are_tags=config.problem_type == MULTI_LABEL)
         if self.labels.are_tags and (saved := getattr(config, THRESHOLDS, None)):
             self.labels.thresholds = [saved[name] for name in names]
-        texts, self.data_args.text_column_names = self.data_args.text_column_names, None
-        self.trained_on = Columns(tuple(map(column_key, texts)), None, None) if texts else None
         if config.model_type == "xlnet":  # it reads the last position
             self.tokenizer.padding_side = "left"
 
     def predict(self, source: Source) -> list[dict]:
-        flags, labels = self.data_args, self.labels
-        first = next(source.rows((), BadRows()))
-        columns = pick_columns(source.name, list(first.cells), flags, self.trained_on, needs_label=False)
-        marks = flags.label_separator, flags.text_column_delimiter
-        rows = list(
-            read_rows([], source, Reading(columns, [], labels.are_tags, *marks, True, False, True, None))
-        )
+        flags = self.data_args
+        names = list(dict.fromkeys(name for row in source.rows((), BadRows(skip=True)) for name in row.cells))
+        columns = pick_as_trained(source.name, names, flags, self.taken, needs_label=False)
+        labels = self.labels.with_ids(split_commas([str(flags.label_column_name)]) if columns.tags else None)
+        marks, kind = (flags.label_separator, flags.text_column_delimiter), (True, flags.skip_bad_rows, True)
+        rows = list(read_rows([], source, Reading(columns, [], labels.are_tags, *marks, *kind, None)))
         for row in rows:  # a label is only repeated in the record, so one that the model lacks is left out
             given = row["label"] if isinstance(row["label"], list) else [row["label"]]
-            if columns.tags or any(label is None or labels.number(str(label)) is None for label in given):
+            if any(label is None or labels.number(str(label)) is None for label in given):
                 row["label"] = None
         batch = self.as_batch(rows, "label")
         batch[ROW] = list(range(len(rows)))
@@ -52,12 +49,8 @@ class GluePredictor(Predictor):
         if ROW not in made and len(features) != len(rows):
             raise UserError("tokenize has dropped or added rows. Let it return the column ROW.")
         logits = self.run(features, lambda outputs, _: {"logits": outputs.logits.float()})["logits"]
-        true = (
-            np.array(made["labels"], np.float32 if labels.are_tags or not labels.names else int)
-            if "label" in batch
-            else None
-        )
-        table = {
-            name: [rows[number][name] for number in made.get(ROW, range(len(rows)))] for name in ("id", LINE)
-        }
+        kind_of_label = int if labels.names and not labels.are_tags else np.float32
+        true = np.array(made["labels"], kind_of_label) if "label" in batch else None
+        behind = [rows[number] for number in made.get(ROW, range(len(rows)))]
+        table = {name: [row[name] for row in behind] for name in ("id", LINE)}
         return list(prediction_lines(table, PredictionOutput(logits, true, None), labels))

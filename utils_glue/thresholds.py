@@ -48,7 +48,7 @@ def tune(trainer: Trainer, outputs: dict[str, PredictionOutput], keys: list[str]
     chosen = dict(zip(labels.names or (), best, strict=True))
     setattr(weights.core(trainer.model).config, THRESHOLDS, chosen)
     trainer.checkpointer.companions[TUNED_ON] = {"rows": sorted(set(keys))}
-    trainer.save_model()
+    trainer.save_and_check()
     shown = [f"{name} {value:g}" for name, value in chosen.items()]
     log.info(f"Thresholds, for predictions: {first_few(shown)}")
 

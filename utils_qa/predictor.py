@@ -22,7 +22,9 @@ class QaPredictor(Predictor):
 
     def predict(self, source: Source) -> list[dict]:
         flags = self.data_args
-        rows: list[dict] = list(read_rows([], source, "test", flags.version_2_with_negative, skip=False))
+        rows: list[dict] = list(
+            read_rows([], source, "test", flags.version_2_with_negative, flags.skip_bad_rows)
+        )
         batch = self.as_batch(rows, "answers", "answer_starts")
         made = self.tokenize(batch, tokenizer=self.tokenizer, windowing=self.windowing, for_training=False)
         windows, lines = made.to_pylist(), {row["id"]: row[LINE] for row in rows}

@@ -32,7 +32,7 @@ HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
 def jobs(flags, tmp_path_factory):
     base = chats.save(tmp_path_factory.mktemp("chat"), num_key_value_heads=1)
     chat = " ".join(f"--{split}_file {SAMPLES}/chat_dev.jsonl" for split in ("train", "validation", "test"))
-    predict = "--do_predict --max_predict_samples 5 --test_file"
+    predict = "--check_saved_model true --do_predict --max_predict_samples 5 --test_file"
     return {
         "glue": ("glue", f"{flags('glue')} {predict} {SAMPLES}/reviews_dev.csv"),
         "qa": ("qa", f"{flags('qa')} {predict} {SAMPLES}/questions_dev.json"),
@@ -154,7 +154,8 @@ def count_attention_from_step_1():
 @pytest.mark.parametrize("passes", ["True", "False"])
 def test_grouped_queries_in_float32_avoid_the_quadratic_kernel(jobs, tmp_path, passes):
     mine = edited("clm", tmp_path / "mine.py", "takes_flat_passes = True", f"takes_flat_passes = {passes}")
-    command = f"{jobs['chat'][1]} {STEPS} --output_dir {tmp_path}/out"
+    # The check's few tokens go through the model as plain transformers loads it.
+    command = f"{jobs['chat'][1]} {STEPS} --check_saved_model false --output_dir {tmp_path}/out"
     (usage,) = script(mine, command, before=partial(pretend.install, count_attention_from_step_1)).ok().values
     assert usage.quadratic_attention == 0 < usage.launches["_scaled_dot_product_flash_attention_for_cpu"]
 
@@ -198,7 +199,7 @@ def test_a_pass_is_flat_only_where_its_padding_costs_more_than_the_launches(tmp_
     assert (seen, on_cpu) == ([110, 24], [110, 22]) and loss == pytest.approx(its_loss, abs=1e-6)
 
 
-@pytest.mark.parametrize("edit", ['inputs["labels"][:, :9] = -100', 'inputs["labels"] = inputs["input_ids"]'])
+@pytest.mark.parametrize("edit", ['inputs["labels"][:, 5:9] = 7', 'inputs["labels"] = inputs["input_ids"]'])
 def test_the_head_follows_labels_that_a_loss_has_changed_on_the_device(jobs, tmp_path, edit):
     last = "        return self.next_token_loss"
     mine = edited("clm", tmp_path / "mine.py", last, f"        {edit}\n{last}")

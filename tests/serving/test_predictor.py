@@ -2,6 +2,7 @@
 
 import json
 import runpy
+from functools import partial
 
 import pytest
 import torch
@@ -48,7 +49,7 @@ def check(models, folder, task, rows, extra, program=None):
     scoring = f"--model_name_or_path {folder}/out --validation_file {folder}/rows.jsonl --do_eval"
     log = script(program or task, f"{scoring} --output_dir {folder}/again").ok().log
     assert results(folder / "again", "eval") == pytest.approx(results(folder / "out", "eval"))
-    assert "As the model was trained: --" in log
+    assert "From the model's folder" in log
     return scoring
 
 
@@ -87,7 +88,7 @@ def test_scores_from_columns_in_their_order_and_a_flag_that_is_given_wins(models
     scoring = check(models, tmp_path, "glue", rows, extra)
     assert "[{'c': '...', 'b': '...', 'a': '...'}]" in (tmp_path / "out/README.md").read_text()
     log = script("glue", f"{scoring} --text_column_names a,b --output_dir {tmp_path}/other").ok().log
-    assert "--text_column_names ['a,b'] takes the place of the model's own" in log
+    assert "--text_column_names ['c', 'b', 'a']. This run has ['a,b']" in log
     assert results(tmp_path / "other")["eval_loss"] != results(tmp_path / "out")["eval_loss"]
 
 
@@ -107,3 +108,36 @@ def test_a_language_model_is_scored_as_it_was(flags, tmp_path):
     scoring = f"--model_name_or_path {tmp_path}/out --validation_file {SAMPLES}/logbook_dev.txt --do_eval"
     script("clm", f"{scoring} --output_dir {tmp_path}/again").ok()
     assert results(tmp_path / "again")["eval_loss"] == results(tmp_path / "out")["eval_loss"]
+    (tmp_path / "other.jsonl").write_text(json.dumps({"prompt": "who", "completion": "soup"}))
+    script("clm", f"{scoring} --validation_file {tmp_path}/other.jsonl --output_dir {tmp_path}/chat").ok()
+
+
+def test_tags_from_a_column_each(models, tmp_path):
+    rows = [{"text": word, "x": n % 2, "y": n // 3 % 2} for n, word in enumerate(WORDS[:9])]
+    check(models, tmp_path, "glue", rows, "--label_column_name y,x")
+
+
+def refusal(folder, rows, **flags):
+    with pytest.raises(ValueError) as raised:
+        runpy.run_path(str(script_path("glue")))["load_predictor"](folder, **flags)(rows)
+    return str(raised.value)
+
+
+def test_other_columns_are_read_only_where_their_order_is_plain(models, tmp_path):
+    def score(model, header, extra=""):
+        (tmp_path / "a.csv").write_text(f"{header}\nsoup,it was cold,a\njoy,five stars,b\n")
+        files = f"--train_file {tmp_path}/a.csv --validation_file {tmp_path}/a.csv --do_eval"
+        return script("glue", f"--model_name_or_path {model} {files} --output_dir {tmp_path}/again {extra}")
+
+    for name, order in ("plain", "sentence1,sentence2"), ("turned", "sentence2,sentence1"):
+        own = (
+            f"--do_train --text_column_names {order} --label_column_name stars --output_dir {tmp_path}/{name}"
+        )
+        score(models / "bert", "sentence1,sentence2,stars", own).ok()
+    score(tmp_path / "plain", "premise,hypothesis,label").ok()
+    assert results(tmp_path / "again")["eval_loss"] == results(tmp_path / "plain")["eval_loss"]
+    score(tmp_path / "turned", "premise,hypothesis,label").refused("['sentence2', 'sentence1']", "not there")
+    assert "not there" in alone(refusal, tmp_path / "turned", [{"premise": "a", "hypothesis": "b"}])
+    assert "not there" in alone(
+        partial(refusal, text_column_names="titel"), tmp_path / "plain", [{"text": "a"}]
+    )

@@ -222,7 +222,7 @@ def adapter(train, tmp_path):
 def test_an_adapter_refuses_a_base_that_has_changed(train, adapter, tmp_path):
     model, again = plain.load(tmp_path / "base", "clm"), "--overwrite_output_dir"
     (tmp_path / "base/model.safetensors").rename(tmp_path / "former")
-    model.save_pretrained(tmp_path / "base", max_shard_size="10KB")  # the same weights, in other files
+    torch.save(model.state_dict(), tmp_path / "base/pytorch_model.bin")  # the same weights, in another format
     train("clm", adapter).ok()
     model.model.norm.weight.data = model.model.norm.weight.data * 2
     model.save_pretrained(tmp_path / "base")

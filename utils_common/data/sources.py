@@ -1,5 +1,6 @@
 """From the data flags to rows, whether they are in files, in a folder or on the hub."""
 
+import copy
 import json
 import os
 from collections.abc import Collection, Iterable, Iterator
@@ -259,3 +260,12 @@ def find_sources(
 def row_limit(split: str, data_args: DataArguments) -> int | None:
     """--max_train_samples, --max_eval_samples or --max_predict_samples."""
     return getattr(data_args, f"max_{splits.phase_of(split)}_samples")
+
+
+def without_absent(data_args: T, taken: Collection[str], columns: Collection[str]) -> T:
+    """Copy the flags, but for the columns that a model was saved with and that this file does not have."""
+    fitted = copy.copy(data_args)
+    for name in (name for name in taken if name.endswith("_column_name")):
+        if not set(map(column_key, getattr(fitted, name).split(","))) <= set(columns):
+            setattr(fitted, name, None)
+    return fitted

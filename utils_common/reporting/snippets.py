@@ -93,7 +93,8 @@ def loading_lines(model: torch.nn.Module, dtype: str) -> tuple[list[str], list[s
     if inner.can_generate():
         first.append(f"model.generation_config.eos_token_id = {anatomy.stop_tokens(inner)}")
     size = inner.config.get_text_config().vocab_size
-    return first, [f"model.resize_token_embeddings({size})", "model = PeftModel.from_pretrained(model, name)"]
+    adapt = 'model = PeftModel.from_pretrained(model, name, torch_device="cpu")'
+    return first, [f"model.resize_token_embeddings({size})", adapt]
 
 
 def names_for(model: torch.nn.Module) -> dict[str, Any]:

@@ -96,10 +96,10 @@ def remove_folder(path: Path) -> None:
 
 def checksums(folder: Path) -> dict[str, str]:
     """They guard against damage, not against forgery, so speed decides the hash."""
-    return {str(path.relative_to(folder)): checksum(path) for path in files_in(folder)}
+    return {str(path.relative_to(folder)): _checksum(path) for path in files_in(folder)}
 
 
-def checksum(path: Path) -> str:
+def _checksum(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()  # type: ignore[arg-type]
 
@@ -120,6 +120,6 @@ def is_intact(path: Path) -> bool:
         index = read_json(path)
         if "checksum" in index and index["checksum"] != _own_checksum(index):
             return False
-        return all(checksum(path.parent / name) == one for name, one in index.get("checksums", {}).items())
+        return all(_checksum(path.parent / name) == one for name, one in index.get("checksums", {}).items())
     except (OSError, UserError):
         return False

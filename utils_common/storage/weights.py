@@ -13,11 +13,11 @@ import xxhash
 from torch.distributed.fsdp import FSDPModule
 from torch.nn import Module
 from transformers import GenerationConfig, PreTrainedModel
+from transformers.modeling_utils import load_state_dict
 
 from .. import anatomy, devices, private, remembered
 from ..distributed import ranks
 from ..errors import UserError
-from . import files
 
 if TYPE_CHECKING:
     from peft import PeftModel
@@ -111,13 +111,11 @@ def cast_for_a_while(model: Module, dtype: torch.dtype) -> Iterator[None]:
 
 
 def digest_of_files(folder: Path) -> str:
-    """A digest of the tensors in a model's folder, whatever files they are spread over."""
-    sums: dict[str, str] = {}
-    for path in folder.glob("model*.safetensors"):
-        with safetensors.safe_open(path, framework="pt") as saved:
-            sums |= {name: _checksum(saved.get_tensor(name)) for name in saved.offset_keys()}
-    sums = sums or {path.name: files.checksum(path) for path in folder.glob("pytorch_model*.bin")}
-    return xxhash.xxh3_64_hexdigest(str(sorted(sums.items())).encode())
+    """A digest of the weights in a model's folder, whatever their files, format, names and ties."""
+    sums: set[str] = set()
+    for path in list(folder.glob("model*.safetensors")) or folder.glob("pytorch_model*.bin"):
+        sums |= {_checksum(one) for one in load_state_dict(str(path)).values() if one.is_floating_point()}
+    return xxhash.xxh3_64_hexdigest(str(sorted(sums)).encode())
 
 
 def _checksum(tensor: torch.Tensor) -> str:

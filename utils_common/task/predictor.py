@@ -36,6 +36,10 @@ class Predictor:
         known = [roles_in(kind).keys() for kind in (ModelArguments, self.data_flags)]
         if unknown := flags.keys() - known[0] - known[1]:
             raise TypeError(f"There is no flag {min(unknown)!r}.")
+        self.taken = saved.keys() - flags.keys()
+        flags |= {
+            name: [one] for name, one in flags.items() if name.endswith("_names") and isinstance(one, str)
+        }
         flags = saved | flags | {"model_name_or_path": str(folder)}
         model_args = ModelArguments(**{name: flags[name] for name in known[0] & flags.keys()})
         self.data_args = self.data_flags(**{name: flags[name] for name in known[1] & flags.keys()})

@@ -377,10 +377,14 @@ class Trainer(transformers.Trainer):
         """Train, and save and check the model, the log and the metrics. `samples` counts the user's rows."""
         saved.rehearse(self)
         metrics = self.train().metrics
-        self.save_model()
-        saved.check(self)
+        self.save_and_check()
         self.save_state()
         self.save_metrics("train", metrics | {"train_samples": samples})
+
+    def save_and_check(self) -> None:
+        """Save the model, load it again, and fail if it then answers differently."""
+        self.save_model()
+        saved.check(self)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         folder = Path(output_dir or self.args.output_path)
