@@ -21,6 +21,7 @@ from tests.helpers.launch import (
     weight_gap,
 )
 from tools.pretend_gpu import KIND, USAGE
+from utils_common.training.loop import saved
 
 pytestmark = pytest.mark.cpu
 STEPS = "--do_train --do_eval --max_steps 4 --save_steps 2 --logging_steps 1 --max_eval_samples 9"
@@ -62,6 +63,14 @@ def test_a_run_that_is_killed_and_resumed_gives_the_cpus_results(jobs, tmp_path,
 
 
 def count_from_step_1():
+    """But not in the check of the saved folder, which is meant to run in full precision."""
+
+    def check_uncounted(trainer):
+        counted = USAGE.product_types.copy()
+        check(trainer)
+        USAGE.product_types = counted
+
+    check, saved.check = saved.check, check_uncounted
     faults.at_step(0, USAGE.product_types.clear, None, "on_step_begin")
 
 
@@ -199,7 +208,7 @@ def test_a_pass_is_flat_only_where_its_padding_costs_more_than_the_launches(tmp_
     assert (seen, on_cpu) == ([110, 24], [110, 22]) and loss == pytest.approx(its_loss, abs=1e-6)
 
 
-@pytest.mark.parametrize("edit", ['inputs["labels"][:, 5:9] = 7', 'inputs["labels"] = inputs["input_ids"]'])
+@pytest.mark.parametrize("edit", ['inputs["labels"][:, 1] = 7', 'inputs["labels"] = inputs["input_ids"]'])
 def test_the_head_follows_labels_that_a_loss_has_changed_on_the_device(jobs, tmp_path, edit):
     last = "        return self.next_token_loss"
     mine = edited("clm", tmp_path / "mine.py", last, f"        {edit}\n{last}")
