@@ -11,6 +11,7 @@ from filelock import FileLock
 from tests.helpers import faults
 from tests.helpers.launch import SAMPLES, edited, results, script, script_path, slow, weight_gap
 from tests.helpers.watch import count_tokenising
+from utils_common.user_code import modules_behind
 
 
 def tokenisings(tmp_path, name, command, ranks=2, **options):
@@ -156,6 +157,16 @@ def test_the_cache_sees_what_a_helpers_classes_and_functions_hold(tmp_path, func
     for prompt in ("a", "bb"):
         (tmp_path / "prompt").write_text(prompt)
         assert re.findall(r"got (.*)!", script(tmp_path / "mine.py", str(tmp_path)).ok().log)[3] == prompt
+
+
+def test_a_library_in_a_folder_of_its_own_is_not_the_users_code(tmp_path, monkeypatch):
+    """As `pip install --target` leaves it. Its state would make each run's key another, or fail to pickle."""
+    for name in ("fetched/__init__.py", "fetched/part.py", "fetched-1.dist-info/RECORD", "beside_it.py"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text("import fetched.part")
+    (tmp_path / "fetched-1.dist-info/RECORD").write_text("fetched/__init__.py,,\nfetched/part.py,,\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert list(modules_behind(["beside_it"])) == ["beside_it"]
 
 
 DERIVED = {

@@ -69,7 +69,7 @@ class TrainingArguments(transformers.TrainingArguments):
         self._refuse_unsafe_modes()
         ranks.join(self.ddp_backend or ("gloo" if self.use_cpu else None), self.ddp_timeout)
         if ranks.launched() and not self.use_cpu:
-            placement.check_gpus()
+            placement.check_gpus(shards=bool(self.fsdp) or os.getenv("ACCELERATE_USE_FSDP") == "true")
         super().__post_init__()
         if self.n_gpu > 1:  # that would mean DataParallel
             log.warning(f"Using one of {self.n_gpu} GPUs. Launch with torchrun to use them all.")

@@ -18,7 +18,7 @@ from .console import first_few, log
 from .errors import UserError
 from .flags import ModelArguments
 from .storage import files
-from .storage.weights import ADAPTER_TASK_CONFIG
+from .storage.weights import ADAPTER_TASK_CONFIG, LOADED_APART
 
 
 @contextmanager
@@ -183,6 +183,7 @@ def _load_pretrained(
         alone, *lacking, _ = _load_quietly(transformers.AutoModel, name, model_args, **options)
         if type(alone) is type(model.base_model):
             setattr(model, model.base_model_prefix, alone)
+            vars(model)[LOADED_APART] = True
             new = (new - backbone) | {f"{model.base_model_prefix}.{key}" for keys in lacking for key in keys}
     if len(backbone & new) > len(backbone) / 2:
         raise UserError(

@@ -1,6 +1,7 @@
 """The user's own Python files: their script, and the modules that it imports but has not installed."""
 
 import ast
+import functools
 import importlib.util
 import sys
 import sysconfig
@@ -60,5 +61,17 @@ def _users_file(name: str) -> Path | None:
             place = spec and (spec.origin or next(iter(spec.submodule_search_locations or ()), None))
     if not place or not (path := Path(place)).exists() or path.is_relative_to(sysconfig.get_path("stdlib")):
         return None
-    is_installed = not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
-    return None if is_installed and name != "__main__" else path  # a copy of the script may take its place
+    if name == "__main__":  # installed or not, as a copy of the script may take its place
+        return path
+    folder = path.parents[name.count(".") + (path.stem == "__init__")]
+    is_installed = not {"site-packages", "dist-packages"}.isdisjoint(path.parts) or path in _put_by_pip(
+        folder
+    )
+    return None if is_installed else path
+
+
+@functools.cache
+def _put_by_pip(folder: Path) -> set[Path]:
+    """The files that `pip install --target` has put into a folder."""
+    lines = (line for record in folder.glob("*.dist-info/RECORD") for line in record.read_text().splitlines())
+    return {folder / line.partition(",")[0] for line in lines}

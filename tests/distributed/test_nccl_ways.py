@@ -96,16 +96,17 @@ def test_a_rank_that_holds_the_gil_is_not_taken_for_dead(flags, tmp_path):
     script("glue", command, 2, before=partial(faults.at_step, 2, hold_the_gil, 1)).ok()
 
 
-def share_one_card(backend):
+def share_one_card(backend, shards=False):
     ranks.join()
     torch.cuda.device_count = lambda: 1
     torch.distributed.get_backend_config = lambda: f"cpu:gloo,cuda:{backend}"
-    placement.check_gpus()
+    placement.check_gpus(shards)
 
 
 def test_more_processes_than_gpus_need_gloo():
     assert all("more processes than GPUs: 2 for 1" in log for log in spawn(2, share_one_card, "nccl").logs)
     spawn(2, share_one_card, "gloo").ok()
+    assert all("--fsdp needs NCCL" in log for log in spawn(2, share_one_card, "gloo", True).logs)
 
 
 def make_arguments_beside_one_card(folder):

@@ -102,6 +102,7 @@ def test_a_bf16_evaluation_leaves_the_weights_whole(tmp_path):
     assert weight_gap(tmp_path / "False", tmp_path / "True") == 0
 
 
+@pytest.mark.cpu
 def test_a_bf16_evaluation_under_fsdp(flags, tmp_path):
     for name, extra in ("full", ""), ("half", "--bf16_full_eval"):
         script("clm", f"{flags('clm')} {SGD} --fsdp {extra} --output_dir {tmp_path}/{name}", 2).ok()
@@ -147,5 +148,6 @@ def train_two_models_in_one(folder):
     return tiny.trainer(folder / "out", Pair(), trainer=parts, max_steps=1).train().global_step
 
 
+@pytest.mark.cpu
 def test_no_part_of_a_model_downloads_kernels(tmp_path):
     assert pretend.alone(train_two_models_in_one, tmp_path) == 1

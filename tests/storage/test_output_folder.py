@@ -4,6 +4,7 @@ import html
 import json
 import re
 import shutil
+import sys
 from functools import partial
 
 import pytest
@@ -177,3 +178,15 @@ def test_an_id_is_escaped_in_an_error(flags, tmp_path):
 
 def test_a_qa_dry_run_needs_no_evaluation(flags):
     assert "All went well" in script("qa", f"{flags('qa')} --do_train --dry_run").ok().log
+
+
+def have_an_older_copy_too(folder):
+    (folder / "transformers-1.0.dist-info").mkdir()
+    (folder / "transformers-1.0.dist-info/METADATA").write_text("Name: transformers\nVersion: 1.0\n")
+    sys.path.append(str(folder))
+
+
+def test_the_record_has_the_version_that_was_imported(flags, tmp_path):
+    before = partial(have_an_older_copy_too, tmp_path)
+    script("clm", f"{flags('clm')} --do_eval --output_dir {tmp_path}/out", before=before).ok()
+    assert read(tmp_path / "out/eval_record.json")["versions"]["transformers"] == transformers.__version__

@@ -59,7 +59,7 @@ def _data_of(module: str) -> dict[str, str]:
 
 def _held_by(names: Mapping[str, object], module: str, depth: int) -> Iterator[tuple[str, object]]:
     """The data among `names`, and what the module's own classes and functions hold."""
-    for name, value in names.items():
+    for name, value in list(names.items()):  # pickling one may add another, as a warning does
         if name.startswith(("__", "_abc_")) or inspect.ismodule(value):
             continue
         value = value.__func__ if isinstance(value, staticmethod | classmethod) else value

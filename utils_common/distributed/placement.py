@@ -23,15 +23,17 @@ def must_use_cpu() -> bool:
     return other is None
 
 
-def check_gpus() -> None:
-    """NCCL needs a card for each rank. Over gloo, ranks may share one."""
-    count = devices.gpu().device_count()
+def check_gpus(shards: bool = False) -> None:
+    """NCCL needs a card for each rank. Over gloo, ranks may share one, but cannot shard a model."""
+    count, is_nccl = devices.gpu().device_count(), ranks.backend_for(torch.device(devices.GPU)) == "nccl"
+    if shards and not is_nccl:  # it ends in a segmentation fault
+        raise UserError("On GPUs, --fsdp needs NCCL, and a card for each process. Drop --ddp_backend gloo.")
     if ranks.local_rank() >= count:
         os.environ["ACCELERATE_BYPASS_DEVICE_MAP"] = "true"  # or DDP is told to use the card of that number
     # A scheduler may show each rank a single card, and a different one.
     node = socket.gethostname(), ranks.rank() - ranks.local_rank()
     cards = ranks.gather((node, os.getenv("CUDA_VISIBLE_DEVICES"), ranks.local_rank() % count))
-    if len(set(cards)) < len(cards) and ranks.backend_for(torch.device(devices.GPU)) == "nccl":
+    if len(set(cards)) < len(cards) and is_nccl:
         raise UserError(
             f"There are more processes than GPUs: {len(cards)} for {len(set(cards))}. Lower "
             "--nproc_per_node, let them share a card with --ddp_backend gloo, or add --use_cpu."

@@ -86,7 +86,7 @@ def loading_lines(model: torch.nn.Module, dtype: str) -> tuple[list[str], list[s
         f'options = {{"config": config, "dtype": "{dtype}", "ignore_mismatched_sizes": True}}',
         f"model = {kind}.from_pretrained({from_base}, **options){note}",
     ]
-    if inner.base_model_prefix != inner.base_model.base_model_prefix:  # or the backbone would start at random
+    if weights.LOADED_APART in vars(inner):  # or the backbone would start at random
         first.append(
             f'model.{inner.base_model_prefix} = AutoModel.from_pretrained({from_base}, dtype="{dtype}")'
         )

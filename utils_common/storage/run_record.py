@@ -25,7 +25,8 @@ def read(folder: Path, kind: str) -> dict | None:
 
 def write(args: TrainingArguments, kind: str, **facts: object) -> None:
     """Write the record and, for a script, the settings file that repeats the run."""
-    versions = {one.name: one.version for name in sorted(LIBRARIES) for one in distributions(name=name)}
+    installed = (next(iter(distributions(name=name)), None) for name in sorted(LIBRARIES))  # as imports pick
+    versions = {one.name: one.version for one in installed if one}
     record = {
         "format": FORMAT,
         **facts,

@@ -27,6 +27,7 @@ Tensors = dict[str, torch.Tensor]
 ADAPTER_TASK_CONFIG = "task_config.json"  # as config.json, it would make the adapter look like a whole model
 BASE_DIGEST = "base_model_digest"  # in that config
 BASE_FOLDER = "folder_of_the_base"  # on an adapted model
+LOADED_APART = "backbone_was_loaded_apart"  # on a model whose class has another name for it than its files
 
 
 def is_peft(model: Module) -> TypeGuard["PeftModel"]:
