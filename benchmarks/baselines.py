@@ -19,6 +19,7 @@ from utils_qa.scores import match
 
 from .jobs import Run
 
+LOADING: dict[str, Any] = {"dtype": "float32", "use_kernels": False}  # or a GPU would download kernels
 # The auto class, the features and `compute_metrics`.
 Prepared = tuple[Any, list[dict], Callable[[EvalPrediction], dict[str, float]]]
 
@@ -99,7 +100,7 @@ def _trl(run: Run) -> transformers.Trainer:
         task_type="CAUSAL_LM", r=16, lora_alpha=32, lora_dropout=dropout, target_modules="all-linear"
     )
     return trl.SFTTrainer(
-        transformers.AutoModelForCausalLM.from_pretrained(run.job.model, dtype="float32"),
+        transformers.AutoModelForCausalLM.from_pretrained(run.job.model, **LOADING),
         trl.SFTConfig(**run.settings(), gradient_checkpointing=False, use_cpu=not torch.cuda.is_available()),
         train_dataset=dataset,
         eval_dataset=dataset,
@@ -108,6 +109,7 @@ def _trl(run: Run) -> transformers.Trainer:
 
 
 def build(run: Run, side: str) -> transformers.Trainer:
+    torch.backends.cuda.enable_cudnn_sdp(False)  # as on our side, or its planning would be most of the time
     if side == "trl":
         return _trl(run)
     job, is_clm = run.job, run.job.task == "clm"
@@ -115,7 +117,7 @@ def build(run: Run, side: str) -> transformers.Trainer:
     prepare = {"glue": _glue, "qa": _qa, "clm": _clm}[job.task]
     auto_class, features, score = prepare(run, tokenizer, "max_length" if side == "stock" else False)
     dataset = datasets.Dataset.from_list(features)
-    model = auto_class.from_pretrained(job.model, dtype="float32")
+    model = auto_class.from_pretrained(job.model, **LOADING)
     if is_clm:  # without this, the Trainer counts 1,024 targets in a block of GPT-2's that has 1,023
         model.loss_type = "ForCausalLM"
     return transformers.Trainer(

@@ -12,7 +12,8 @@ import torch
 from transformers import TrainerCallback, TrainerState
 
 NOT_STARTED, FINISHED = -1.0, math.inf
-POLL_SECONDS = 0.2  # a lock would stay taken if a side ran out of memory
+# A lock would stay taken if a side ran out of memory. A GPU's batch takes only milliseconds.
+POLL_SECONDS = 0.002 if torch.cuda.device_count() else 0.2
 
 
 def now() -> float:
