@@ -224,3 +224,10 @@ ALIASES = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" f
 def test_a_settings_file_has_limits_and_keeps_its_secrets(tmp_path, name, content, words):
     (tmp_path / name).write_text(content)
     assert "secret" not in script("qa", name, cwd=tmp_path).refused(name, words).log
+
+
+def test_a_schedulers_arguments_are_settled_before_the_data_is_read(models):
+    command = f"--model_name_or_path {models}/gpt2 --do_train --train_file absent.txt"
+    command += " --lr_scheduler_type cosine_with_min_lr"
+    script("clm", command).refused("min_lr", "--lr_scheduler_kwargs")
+    script("clm", f"""{command} --lr_scheduler_kwargs '{{"min_lr": 1e-6}}'""").refused("no file absent.txt")

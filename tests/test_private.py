@@ -5,6 +5,7 @@ import inspect
 
 import accelerate
 import datasets
+import openpyxl
 import pytest
 import torch
 import transformers
@@ -22,6 +23,7 @@ OWNERS = {
     "_fingerprint": datasets.Dataset,
     "_is_accelerate_prepared": accelerate.Accelerator,
     "_original_forward": accelerate.Accelerator,
+    "_get_source": openpyxl.worksheet._read_only.ReadOnlyWorksheet,
     "_version": torch.Tensor,
     "_no_split_modules": transformers.PreTrainedModel,
     "_keys_to_ignore_on_save": transformers.PreTrainedModel,

@@ -9,6 +9,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from utils_common.data import user_columns
+from utils_common.data.account import Account
 from utils_common.data.sources import Source
 from utils_common.data.splits import row_key
 from utils_common.data.text_files import BadRows
@@ -47,53 +48,56 @@ class Corpus:
         kind = "separate documents" if self.rows_are_documents else "the lines of one text"
         return "lines" if self.column is None else f"rows (column: {self.column}; read as {kind})"
 
-    def survey(self, bad_rows: BadRows) -> dict[str, object]:
+    def survey(self, account: Account) -> dict[str, object]:
         count, columns = 0, set[str]()
-        for piece in self.pieces(bad_rows):
+        for piece in self.pieces(account):
             count += piece.rows
             columns.update(user_columns.names_in([piece.others]))
         return {"stop": count, "other_columns": sorted(columns)}
 
     def row_keys(self) -> Iterator[str]:
         """Of each row that has any text."""
+        account = Account(self.source, BadRows(self.skip_bad_rows))
         if self.column is None:
-            texts = (part for lines in self._chosen_lines() for part, _ in lines)
+            texts = (part for lines in self._chosen_lines(account) for part, _ in lines)
         else:
-            documents = islice(self._documents(BadRows(self.skip_bad_rows)), self.start, self.stop)
+            documents = islice(self._documents(account), self.start, self.stop)
             texts = (text for text, _ in documents)
         return (row_key(text) for text in texts if text.strip())
 
-    def pieces(self, bad_rows: BadRows | None = None) -> Iterator[Piece]:
+    def pieces(self, account: Account | None = None) -> Iterator[Piece]:
+        account = account or Account(self.source, BadRows(self.skip_bad_rows))
         if self.column is None:
-            return self._joined(self._chosen_lines())
-        documents = islice(self._documents(bad_rows or BadRows(self.skip_bad_rows)), self.start, self.stop)
+            return self._joined(self._chosen_lines(account))
+        documents = islice(self._documents(account), self.start, self.stop)
         if not self.rows_are_documents:
             return self._joined([((_as_line(text), 1) for text, _ in documents)])
         return (piece._replace(others=others) for text, others in documents for piece in _cut([(text, 1)]))
 
-    def _documents(self, bad_rows: BadRows) -> Iterator[tuple[str, str]]:
+    def _documents(self, account: Account) -> Iterator[tuple[str, str]]:
         ours = {"text": self.column, "rows": None, "first": None, "last": None}
-        for row in self.source.rows([str(self.column)], bad_rows):
-            with bad_rows:
+        for row in account.rows(self.source.rows([str(self.column)], account.bad_rows), [self.column]):
+            with account.bad_rows:
                 text = row.text(str(self.column), may_be_blank=True)
                 yield text, user_columns.pack(row, ours)
 
-    def _chosen_lines(self) -> Iterator[Iterator[tuple[str, int]]]:
+    def _chosen_lines(self, account: Account) -> Iterator[Iterator[tuple[str, int]]]:
         """For each text file, the parts of its lines, each with how many rows start in it."""
         started = 0
 
-        def chosen(parts: Iterable[str]) -> Iterator[tuple[str, int]]:
+        def chosen(file: str, parts: Iterable[str]) -> Iterator[tuple[str, int]]:
             nonlocal started
             new_line = True
             for part in parts:
                 started += new_line
                 if self.stop is not None and started > self.stop:
                     return
+                account.files[file] += new_line
                 if started > self.start:
                     yield part, int(new_line)
                 new_line = part.endswith("\n")
 
-        return map(chosen, self.source.documents())
+        return map(chosen, map(str, self.source.paths), self.source.documents())
 
     def _joined(self, documents: Iterable[Iterable[tuple[str, int]]]) -> Iterator[Piece]:
         for document in documents:

@@ -48,6 +48,7 @@ class ClmDataArguments(DataArguments):
         None, "The column of answers, or of whole conversations.", saved=True
     )
     chat_template: str | None = setting(None, "A Jinja file in place of the tokenizer's template, or `none`.")
+    chat_template_kwargs: str | None = flag(None, 'For the template: {"enable_thinking": false}', saved=True)
     train_on_inputs: bool = flag(
         False, "Score every token of a conversation, and not only the answers.", saved=True
     )

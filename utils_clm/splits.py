@@ -12,9 +12,10 @@ from utils_common import TrainingArguments, UserError
 from utils_common.cache import Cache
 from utils_common.console import log
 from utils_common.data import sources, splits
+from utils_common.data.account import Account
 from utils_common.data.cells import Row, column_key
 from utils_common.data.sources import Source
-from utils_common.data.text_files import BadRows
+from utils_common.data.text_files import BadRows, kind_of
 from utils_common.flags import ModelArguments
 from utils_common.task.splits import note_overlap
 
@@ -50,6 +51,7 @@ def find_corpora(
             raise UserError("This run needs validation data. Give --validation_file or --dataset_name.")
         found["validation"] = whole
         whole.record("validation", args)
+    sources.name_unused(data_args, dataset, found)
 
     corpora = {}
     for split, source in found.items():
@@ -103,6 +105,8 @@ def _recognised(source: Source, data_args: ClmDataArguments, taken: set[str], is
                 f"{source.name}: prompts go into a table with a `prompt` column, or one of `messages`."
             )
         return Corpus(source, None, data_args.keep_linebreaks, skip)
+    if text := next((path for path in source.paths if kind_of(path) in sources.TEXT), None):
+        raise UserError(f"{text} is plain text, and other files of its split are tables. Give one kind.")
     named = (data_args.text_column_name, data_args.prompt_column_name, data_args.completion_column_name)
     known = [*TEXT_COLUMNS, *OTHER_COLUMNS, *layouts.COLUMNS, *(column_key(name) for name in named if name)]
     row = next(source.rows(known, BadRows(skip)), None)
@@ -155,7 +159,12 @@ def _surveyed(corpus: Split, cache: Cache) -> Split:
     dataset = corpus.source.dataset
     if isinstance(dataset, datasets.IterableDataset):  # reading it through would mean downloading it all
         split = (dataset.info.splits or {}).get(str(dataset.split))
-        return replace(corpus, stop=split.num_examples or None if split else None)
+        notes: list[str] = []
+        facts = json.loads(str(next(_survey(notes, replace(corpus, stop=1)))["facts"]))
+        for note in notes:
+            log.info(note)
+        keys = {name: facts[name] for name in facts.keys() & {"template_keys"}}
+        return replace(corpus, stop=split.num_examples or None if split else None, **keys)
     corpus = replace(corpus, **json.loads(cache.rows(_survey, SURVEY, corpus=corpus)[0]["facts"]))
     if not corpus.stop:
         raise UserError(f"{corpus.source.name} is empty.")
@@ -163,5 +172,7 @@ def _surveyed(corpus: Split, cache: Cache) -> Split:
 
 
 def _survey(notes: list[str], corpus: Split) -> Iterator[dict[str, object]]:
-    yield {"facts": json.dumps(corpus.survey(bad_rows := BadRows(corpus.skip_bad_rows)))}
-    notes += bad_rows.summary()
+    account = Account(corpus.source, BadRows(corpus.skip_bad_rows), getattr(corpus, "is_test", False))
+    facts = json.dumps(corpus.survey(account))
+    notes += account.summary()
+    yield {"facts": facts}

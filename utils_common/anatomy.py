@@ -9,6 +9,7 @@ import torch
 import transformers
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.utils import find_labels
 
 POSITION_SETTINGS = ["max_position_embeddings", "max_seq_len"]
 POSITION_SETTINGS += ["max_encoder_position_embeddings", "max_decoder_position_embeddings"]
@@ -82,3 +83,20 @@ def stop_tokens(model: PreTrainedModel) -> list[int]:
 
 def has_grouped_queries(model: nn.Module) -> bool:
     return any(getattr(part, "num_key_value_groups", 1) > 1 for part in model.modules())
+
+
+def rope_switch(config: PreTrainedConfig) -> int | None:
+    """The length past which LongRoPE takes other frequencies, and takes them for the whole batch."""
+    given = getattr(config.get_text_config(), "rope_parameters", None) or {}
+    kinds = [one for one in (given, *given.values()) if isinstance(one, dict)]  # layers may have their own
+    switches = (
+        one["original_max_position_embeddings"] for one in kinds if one.get("rope_type") == "longrope"
+    )
+    return min(switches, default=None)
+
+
+def label_names(model: nn.Module) -> list[str]:
+    """The labels that `forward` takes, also where it only hands them on to a base class's."""
+    return next(
+        filter(None, (find_labels(kind) for kind in type(model).__mro__ if hasattr(kind, "forward"))), []
+    )

@@ -1,10 +1,12 @@
 """transformers.TrainingArguments with safe defaults, and a refusal for each mode that is not safe."""
 
+import copy
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import torch
 import transformers
 
 from . import devices, private
@@ -89,6 +91,21 @@ class TrainingArguments(transformers.TrainingArguments):
     @property
     def global_batch_size(self) -> int:
         return self.per_device_train_batch_size * self.gradient_accumulation_steps * ranks.world_size()
+
+    def try_scheduler(self) -> None:
+        """Make a scheduler, so that a fault in its arguments shows before any data is read."""
+        optimizer = torch.optim.SGD([torch.zeros(1)], self.learning_rate)
+        name, own = (
+            transformers.SchedulerType(self.lr_scheduler_type),
+            copy.deepcopy(self.lr_scheduler_kwargs),
+        )
+        try:
+            transformers.get_scheduler(name, optimizer, 1, 10**9, own)  # type: ignore[arg-type]
+        except (TypeError, ValueError) as error:
+            raise UserError(
+                f"--lr_scheduler_type {name.value}: {str(error).rstrip('.')}. Its arguments go in "
+                """--lr_scheduler_kwargs, as JSON such as '{"min_lr": 1e-6}'."""
+            ) from None
 
     def __getstate__(self) -> dict[str, object]:
         # These arguments are pickled into training_args.bin, which people share with the model.

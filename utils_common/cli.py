@@ -56,6 +56,8 @@ def parse_flags(doc: str | None, *groups: type) -> tuple[Any, ...]:
     args: TrainingArguments = parsed[-1]
     if not (args.do_train or args.do_eval or args.do_predict):
         raise UserError("There is nothing to do. Add --do_train, --do_eval or --do_predict, or see --help.")
+    if args.do_train:
+        args.try_scheduler()
     args.provenance.settings, args.provenance.given = settings, given
     args.provenance.taken = taken
     changed = (name for name, role in roles.items() if role.saved and values[name] != defaults[name])

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from .errors import UserError
 from .roles import BY_METRIC, check_ranges, flag, location, setting
 
+FILES = {"nargs": "+", "usual": True}
+
 
 @dataclass
 class ModelArguments:
@@ -27,9 +29,9 @@ class ModelArguments:
 
 @dataclass
 class DataArguments:
-    train_file: str | None = location(None, "CSV, TSV, XLSX, JSON, JSON Lines or Parquet.", usual=True)
-    validation_file: str | None = location(None, "One file to evaluate on, or more.", nargs="+", usual=True)
-    test_file: str | None = location(None, "The file to predict on. It needs no labels.", usual=True)
+    train_file: str | None = location(None, "Files or globs to train on: CSV, JSON and more.", **FILES)
+    validation_file: str | None = location(None, "Files or globs to evaluate on, each on its own.", **FILES)
+    test_file: str | None = location(None, "Files or globs to predict on. They need no labels.", **FILES)
     dataset_name: str | None = location(None, "A data set on the hub, or a data set folder.", usual=True)
     dataset_config_name: str | None = flag(None, "Its configuration.")
     dataset_revision: str | None = setting(None, "Its branch, tag or commit on the hub.")
@@ -45,14 +47,20 @@ class DataArguments:
     sheet_name: str | None = flag(None, "The sheet of a workbook that has several.")
     column_names: list[str] | None = flag(None, "The columns of a CSV or TSV file that has no header.")
     skip_bad_rows: bool = flag(False, "Go on past bad rows, and report how many there were.")
+    drop_rejected_rows: bool = flag(False, "Leave out the rows that an annotation tool marks as rejected.")
+    ignore_marks: list[str] | None = flag(None, "Columns or message keys that only look like such marks.")
+    id_column_name: str | None = setting(None, "The column that gives each prediction its `id`.")
+    keep_columns: list[str] | None = setting(None, "Columns to copy into the prediction files.")
     overwrite_cache: bool = setting(False, "Preprocess again, whatever the cache holds.", per_node=True)
     preprocessing_num_workers: int | None = setting(None, "How many processes tokenise.", per_node=True)
     validation_split_percentage: float = flag(10, "With no validation data, hold out this share of the rows.")
 
     def __post_init__(self) -> None:
-        given = self.validation_file
-        self.validation_files = [given] if isinstance(given, str) else list(given or ())
-        self.validation_file = next(iter(self.validation_files), None)
+        self.files: dict[str, list[str]] = {}  # each split's paths and globs; its flag keeps the first
+        for split in ("train", "validation", "test"):
+            given = getattr(self, f"{split}_file")
+            self.files[split] = [given] if isinstance(given, str) else list(given or ())
+            setattr(self, f"{split}_file", next(iter(self.files[split]), None))
         if not 0 <= self.validation_split_percentage < 100:
             raise UserError("--validation_split_percentage must be at least 0 and below 100.")
         check_ranges(self)

@@ -1,9 +1,10 @@
-"""Every private name of torch, transformers, accelerate and datasets that everyrank uses.
+"""Every private name of the libraries that everyrank uses.
 
 Read this file when you upgrade one of them. tests/test_private.py fails if a name has gone.
 """
 
 from collections.abc import Callable, Collection
+from typing import Any
 
 import datasets
 import torch
@@ -74,3 +75,9 @@ def forward_without_autocast(model: torch.nn.Module) -> Callable | None:
 def version(tensor: torch.Tensor) -> int | None:
     """How often a tensor has been changed in place. Inference mode does not count that."""
     return None if tensor.is_inference() else tensor._version
+
+
+def sheet_source(sheet: Any) -> bytes:
+    """A sheet's XML. openpyxl tells of merged cells only if it holds every cell in memory."""
+    with sheet._get_source() as source:
+        return source.read()

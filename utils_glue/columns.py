@@ -44,6 +44,7 @@ def _label_names(data_args: GlueDataArguments) -> list[str]:
 
 def known_names(data_args: GlueDataArguments) -> set[str]:
     given = [*(split_commas(data_args.text_column_names) or ()), *_label_names(data_args)]
+    given += filter(None, [data_args.id_column_name])
     return {*chain(*PAIRS), *TEXTS, *LABELS, *OTHER_LABELS, *IDS, *map(column_key, given)}
 
 
@@ -65,7 +66,9 @@ def pick_columns(
     found = f"{file} has the columns {', '.join(name[:40] for name in names)}"
     no_header = " If it has no header, give --column_names."
     free = [name for name in names if not (name in IDS or name.endswith("_id") or name.startswith("__"))]
-    task = data_args.task
+    carried = [data_args.id_column_name or "", *(split_commas(data_args.keep_columns) or ())]
+    task, own_id = data_args.task, column_key(carried[0])
+    free = [name for name in free if name != own_id]
 
     label = _named_label(names, data_args, earlier)
     named = tuple(map(column_key, _label_names(data_args)))
@@ -87,13 +90,13 @@ def pick_columns(
         if not texts or (usual and len(texts) != len(usual[0])):
             raise UserError(f"{found}. Say which hold the text, with --text_column_names.{no_header}")
 
-    rest = [name for name in free if name not in texts]
+    rest = [name for name in free if name not in texts and name not in map(column_key, carried)]
     is_named_elsewhere = data_args.label_column_name or (earlier and earlier.label) or task
     if label is None and needs_label and len(rest) == 1 and not is_named_elsewhere:
         label = rest[0]
     if label is None and needs_label:
         raise UserError(f"{found}. Say which holds the label, with --label_column_name.{no_header}")
-    return Columns(texts, label, next((name for name in IDS if name in names), None), tags)
+    return Columns(texts, label, next((name for name in (own_id, *IDS) if name in names), None), tags)
 
 
 def _named_label(names: list[str], data_args: GlueDataArguments, earlier: Columns | None) -> str | None:

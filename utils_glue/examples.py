@@ -14,13 +14,13 @@ from utils_common import TrainingArguments, UserError, models
 from utils_common.cache import Cache
 from utils_common.console import log
 from utils_common.data import sources, splits, user_columns
-from utils_common.data.cells import Row, as_name, as_number, is_blank
-from utils_common.data.csv_files import Layout
+from utils_common.data.account import Account
+from utils_common.data.cells import Row, as_name, as_number, column_key, is_blank
 from utils_common.data.rows import NOTE
 from utils_common.data.sources import Source
 from utils_common.data.text_files import BadRows
 from utils_common.flags import ModelArguments, split_commas
-from utils_common.task.rows import COMMON_COLUMNS, COUNT, LINE, TEXT
+from utils_common.task.rows import COMMON_COLUMNS, COUNT, KEPT, LINE, TEXT
 from utils_common.task.splits import holds_out
 
 from . import tags
@@ -55,6 +55,7 @@ class Reading:
     skip: bool
     has_scores: bool
     limit: int | None  # past so many rows, only those with a label not yet seen are kept
+    weight: str | None = None  # its column
 
 
 def read_examples(
@@ -63,6 +64,7 @@ def read_examples(
     task, known, skip = data_args.task, sorted(known_names(data_args)), data_args.skip_bad_rows
     examples = Examples({}, list(task.labels) if task and task.labels else None, args)
     first: Columns | None = None
+    weight = column_key(args.provenance.settings.get("weight_column_name") or "")
     found = _find_sources(data_args, model_args, args)
     needs_all = skip or holds_out(found, args)  # skipped rows leave gaps to fill
     for split, source in found.items():
@@ -91,12 +93,18 @@ def read_examples(
         limit = None if needs_all else sources.row_limit(split, data_args)
         marks = data_args.label_separator, data_args.text_column_delimiter
         kind = is_test, skip, data_args.do_regression
-        reading = Reading(columns, known, examples.has_tags, *marks, *kind, limit)
+        reading = Reading(columns, known, examples.has_tags, *marks, *kind, limit, weight)
         features = datasets.Features(FEATURES | ({"label": datasets.List(TEXT)} if examples.has_tags else {}))
         table = examples.tables[split] = cache.rows(read_rows, features, source=source, reading=reading)
         table.info.description = source.name
         if not len(table):
             raise UserError(f"{source.name} has no good rows.")
+        if (
+            examples.has_tags
+            and len(table) > 1
+            and all(set(one or ()) == {"0", "1"} for one in table["label"])
+        ):
+            raise UserError(f"{source.name}: {columns.label!r} {tags.LIKE_ONE_HOT}.")
         label = columns.label or ", ".join(columns.tags) or "none"
         size = f"the first {limit:,}" if limit and len(table) > limit else f"{len(table):,}"
         log.info(f"{split}: {size} rows in {source.name} (text: {' + '.join(columns.texts)}; label: {label})")
@@ -114,7 +122,10 @@ def read_rows(notes: list[str], source: Source, reading: Reading) -> Iterator[di
     is_pair = len(columns.texts) == 2 and reading.delimiter is None
     ours = {"id": columns.id, "label": columns.label, "text_pair": columns.texts[1] if is_pair else None}
     ours["text"] = columns.texts[0] if is_pair or len(columns.texts) == 1 else None
-    for row in _needed(_without_totals(source.rows(reading.known, bad_rows), columns, bad_rows), reading):
+    account = Account(source, bad_rows, reading.is_test)
+    used = [*columns.texts, *columns.tags, columns.label, columns.id, reading.weight]
+    rows = account.rows(source.rows(reading.known, bad_rows), used)
+    for row in _needed(_without_totals(rows, columns, bad_rows), reading):
         with bad_rows:
             # Real pairs, as in QQP, have an empty half now and then. A test row always gets a prediction.
             may_be_blank = reading.is_test or len(columns.texts) > 1
@@ -131,8 +142,9 @@ def read_rows(notes: list[str], source: Source, reading: Reading) -> Iterator[di
                 NUMBER: row.number,
                 KEY: splits.row_key(*texts),
                 user_columns.PACKED: user_columns.pack(row, ours),
+                KEPT: row.kept,
             }
-    notes += bad_rows.summary()
+    notes += account.summary()
     if reading.is_test and bad_rows.empty:
         notes.append(f"{source.name}: {bad_rows.empty:,} empty rows get no prediction, but keep their index.")
 
@@ -168,7 +180,7 @@ def _label(row: Row, reading: Reading) -> str | list[str] | None:
         return None
     if reading.has_tags:
         return tags.read_tags(row, column, reading.separator)
-    if isinstance(cell := row.cells.get(column), str) and (name := _plain_name(cell)):
+    if type(cell := row.cells.get(column)) is str and (name := _plain_name(cell)):
         return name
     if is_blank(cell) and reading.is_test:
         return None
@@ -214,6 +226,7 @@ def _find_sources(
     for split in missing:
         if other := dataset.get(f"{split}_mismatched"):
             found[f"{split}_mm"], args.provenance.data[f"{split}_mm"] = other, other.digest
+    sources.name_unused(data_args, dataset, found)
     return found
 
 
@@ -225,7 +238,8 @@ def _original_files(data_args: GlueDataArguments) -> dict[str, Source]:
     found = {}
     for path in sorted(folder.glob("*.tsv")):
         headerless = data_args.task_name == "cola" and path.stem != "test"
-        layout = Layout(data_args.encoding, "\t", COLA_COLUMNS if headerless else None, quotechar="")
+        names = COLA_COLUMNS if headerless else None
+        layout = replace(sources.layout_of(data_args), delimiter="\t", column_names=names, quotechar="")
         found[path.stem.replace("dev", "validation")] = sources.file_source(path, layout)
     if not found:
         raise UserError(f"--data_dir: there are no .tsv files in {folder}.")

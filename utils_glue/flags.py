@@ -32,6 +32,7 @@ class GlueDataArguments(PaddedDataArguments):
     )
     labels: list[str] | None = flag(None, "The labels in the order of the model's outputs, as in a,b,c.")
     do_regression: bool = flag(False, "The labels are scores, not classes.")
+    top_probabilities: int = setting(20, "The most labels whose probability a prediction shows.", least=0)
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -1,5 +1,6 @@
 """The rows that a classifier's run uses. Each class gives its share to the hold-out."""
 
+from collections import Counter
 from collections.abc import Callable
 
 import numpy as np
@@ -16,10 +17,11 @@ SCORE_BANDS = 10  # the strata of a regression
 
 
 def choose_rows(tables: Tables, value: Callable, data_args: DataArguments, args: TrainingArguments) -> Tables:
-    """Hold out and limit the rows. `value` gives a label's class id, score or tags."""
+    """Hold out and limit the rows. `value` gives a label's or a tag's id, or a score."""
 
     def strata(table: Dataset) -> list[int]:
-        return _strata([value(label) for label in table["label"][:]])
+        cells = table["label"][:]
+        return _strata([set(map(value, cell)) if isinstance(cell, list) else value(cell) for cell in cells])
 
     used = splits.choose_rows(tables, splits.each(KEY, str), strata, data_args, args)
     if "train" in used and data_args.max_train_samples:
@@ -41,8 +43,7 @@ def _strata(values: list) -> list[int]:
     """A row's class, its band of scores, or its rarest tag."""
     if isinstance(values[0], int):
         return values
-    table = np.array(values)
-    if table.ndim == 1:
-        return np.searchsorted(np.quantile(table, np.linspace(0, 1, SCORE_BANDS + 1)[1:-1]), table).tolist()
-    rarity = table / np.maximum(table.sum(axis=0), 1)
-    return np.where(table.any(axis=1), rarity.argmax(axis=1), -1).tolist()
+    if isinstance(values[0], set):
+        times = Counter(tag for tags in values for tag in tags)
+        return [min(sorted(tags), key=times.__getitem__, default=-1) for tags in values]
+    return np.searchsorted(np.quantile(values, np.linspace(0, 1, SCORE_BANDS + 1)[1:-1]), values).tolist()

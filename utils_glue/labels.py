@@ -58,8 +58,10 @@ class Labels:
         """What the loss takes: a class id, a score or, for tags, 0.0 or 1.0 for each."""
         if isinstance(label, str):
             return self.number(label)
-        present = set(map(self.number, label))
-        return [float(number in present) for number in range(len(self.names or ()))]
+        marks = [0.0] * len(self.names or ())
+        for number in {self._ids.get(_key(tag)) for tag in label} - {None}:
+            marks[number] = 1.0  # type: ignore[index]
+        return marks
 
     def with_ids(self, declared: list[str] | None) -> "Labels":
         """Let whole numbers stand for the `declared` names, or else for classes that are no numbers."""
@@ -112,7 +114,7 @@ def choose_labels(
     checked = {split: _check(table, split, labels, data_args) for split, table in examples.tables.items()}
     if "train" in checked and hasattr(config, THRESHOLDS):
         delattr(config, THRESHOLDS)  # they were tuned for the weights that training is about to change
-    return labels, choose_rows(checked, labels.value, data_args, examples.args)
+    return labels, choose_rows(checked, labels.number, data_args, examples.args)
 
 
 def _refuse_other_heads(examples: Examples, head: list, config: Any, data_args: GlueDataArguments) -> None:
@@ -154,6 +156,8 @@ def _classes(examples: Examples, head: list[str], data_args: GlueDataArguments) 
         raise UserError("--labels names a label twice.")
     if given and named and sorted(map(_key, given)) == sorted(map(_key, named)) and not _same(given, named):
         raise UserError(f"--labels contradicts the model, whose order is {printable(','.join(named))}.")
+    if not (given or declared or examples.has_tags):
+        _refuse_too_few_ids(examples, head)
     names = given or named or declared or _from_data(examples, seen, len(head))
     if not names:
         raise UserError("No row has a label. Name the classes with --labels.")
@@ -171,6 +175,22 @@ def _classes(examples: Examples, head: list[str], data_args: GlueDataArguments) 
     if declared and len(declared) != len(names) and not given:
         return Labels(tuple(declared), {str(number): number for number in range(len(declared))})
     return Labels(tuple(names)).with_ids(None)
+
+
+def _refuse_too_few_ids(examples: Examples, head: list[str]) -> None:
+    """A file's 1 for `positive` would pass for the `neutral` of a model with three classes."""
+    found = {label for table in examples.tables.values() for label in _distinct(table)} - {
+        None,
+        str(UNLABELLED),
+    }
+    is_a_count = any(found == set(map(str, range(first, first + len(found)))) for first in (0, 1))
+    if is_a_count and 1 < len(found) < len(head) and not found <= set(head):
+        raise UserError(
+            f"The data has the labels {first_few(sorted(found, key=int))}, and the model {len(head)} classes "
+            f"({first_few(head)}), so they may count in another way. Give --labels with a name for each of "
+            "the model's classes, in its order: its own names if the numbers are its ids, or else your "
+            "numbers, as in 0,unused,1. To train a new head, add --ignore_mismatched_sizes."
+        )
 
 
 def _same(first: list[str], second: list[str]) -> bool:

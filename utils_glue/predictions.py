@@ -3,7 +3,7 @@
 import csv
 import io
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 from datasets import Dataset
@@ -11,14 +11,12 @@ from scipy.special import expit, softmax
 from transformers.trainer_utils import PredictionOutput
 
 from utils_common.data.cells import as_number
-from utils_common.task.rows import LINE
+from utils_common.task.rows import LINE, with_kept_columns
 
 from .examples import NUMBER
 from .flags import GlueDataArguments
 from .labels import Labels
 from .scores import decide
-
-MOST_PROBABILITIES = 20
 
 
 def probabilities_of(logits: np.ndarray, labels: Labels) -> np.ndarray:
@@ -34,7 +32,8 @@ def in_words(values: np.ndarray, labels: Labels) -> list:
     return [names[number] for number in values]
 
 
-def prediction_lines(table: Dataset, output: PredictionOutput, labels: Labels) -> Iterator[dict]:
+def prediction_lines(table: Dataset, output: PredictionOutput, labels: Labels, top: int) -> Iterator[dict]:
+    """Each row's record, with the probabilities of the `top` likeliest labels."""
     columns = {"id": table["id"][:], "line": table[LINE][:]}
     if output.label_ids is not None:
         # Through its shortest text, so that a score of 3.8 in float32 is not written as 3.799999952.
@@ -43,10 +42,10 @@ def prediction_lines(table: Dataset, output: PredictionOutput, labels: Labels) -
     columns["prediction"] = in_words(decide(output.predictions, labels), labels)
     for logits, *values in zip(output.predictions, *columns.values(), strict=True):
         row = dict(zip(columns, values, strict=True))
-        if labels.names:
+        if labels.names and top:
             shares = probabilities_of(logits[None], labels)[0]
-            likeliest = np.argsort(-shares, kind="stable")[:MOST_PROBABILITIES]
-            shown = likeliest if len(shares) > MOST_PROBABILITIES else range(len(shares))
+            likeliest = np.argsort(-shares, kind="stable")[:top]
+            shown = likeliest if len(shares) > top else range(len(shares))
             row["probabilities"] = {labels.names[number]: float(shares[number]) for number in shown}
         yield row
 
@@ -61,7 +60,10 @@ def prediction_tables(
         shown = [(data_args.label_separator or ",").join(tags) for tags in shown]
     numbers = table[NUMBER][:]
     name = f"_{data_args.task_name}{'-mm' if mismatched else ''}" if task else ""
-    files = {f"predict_results{name}.txt": _two_columns(numbers, shown)}
+    own = {"id": table["id"][:]} if data_args.id_column_name else {}
+    kept = list(with_kept_columns([{"index": None, "prediction": None, **own}] * len(table), table))
+    carried = {column: [row[column] for row in kept] for column in kept[0]} | own
+    files = {f"predict_results{name}.txt": _tsv(carried | {"index": numbers, "prediction": shown})}
     if task is None:
         return files
     if task.labels is None:
@@ -72,14 +74,13 @@ def prediction_tables(
         glue = {labels.value(str(number)): name for number, name in enumerate(written)}
         submitted = [glue[guess] for guess in predicted]
     kind = ("-mm" if mismatched else "-m") if data_args.task_name == "mnli" else ""
-    return files | {f"submission/{task.folder}{kind}.tsv": _two_columns(numbers, submitted)}
+    return files | {f"submission/{task.folder}{kind}.tsv": _tsv({"index": numbers, "prediction": submitted})}
 
 
-def _two_columns(numbers: Iterable[int], predictions: Iterable[str]) -> str:
-    text = io.StringIO()
-    csv.writer(text, delimiter="\t", lineterminator="\n").writerows(
-        [("index", "prediction"), *zip(numbers, map(_inert, predictions), strict=True)]
-    )
+def _tsv(columns: dict[str, list]) -> str:
+    text, lines = io.StringIO(), [columns, *zip(*columns.values(), strict=True)]
+    cells = ([_inert("" if cell is None else str(cell)) for cell in line] for line in lines)
+    csv.writer(text, delimiter="\t", lineterminator="\n").writerows(cells)
     return text.getvalue()
 
 

@@ -6,11 +6,12 @@ import numpy as np
 from transformers.trainer_utils import PredictionOutput
 
 from utils_common import UserError
+from utils_common.data.account import with_kept
 from utils_common.data.sources import Source
 from utils_common.data.text_files import BadRows
 from utils_common.flags import split_commas
 from utils_common.task import ROW, Predictor
-from utils_common.task.rows import LINE
+from utils_common.task.rows import KEPT, LINE
 
 from .columns import pick_as_trained
 from .examples import MULTI_LABEL, Reading, read_rows
@@ -53,4 +54,7 @@ class GluePredictor(Predictor):
         true = np.array(made["labels"], kind_of_label) if "label" in batch else None
         behind = [rows[number] for number in made.get(ROW, range(len(rows)))]
         table = {name: [row[name] for row in behind] for name in ("id", LINE)}
-        return list(prediction_lines(table, PredictionOutput(logits, true, None), labels))
+        records = prediction_lines(
+            table, PredictionOutput(logits, true, None), labels, flags.top_probabilities
+        )
+        return [with_kept(record, row[KEPT]) for record, row in zip(records, behind, strict=True)]

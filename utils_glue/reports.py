@@ -13,7 +13,7 @@ from utils_common.console import first_few
 from utils_common.data.splits import named, row_key
 from utils_common.reporting.evidence import Evidence
 from utils_common.task.report import Outcome, report, worst_rows
-from utils_common.task.rows import rows_behind
+from utils_common.task.rows import rows_behind, with_kept_columns
 from utils_common.task.splits import Tables
 
 from . import thresholds
@@ -41,7 +41,9 @@ def evaluate(
     def outcome_of(split: str, output: PredictionOutput) -> Outcome:
         table = rows_behind(features[split], tables, split)
         outcome = _scored(split, table, output, labels, data_args.task)
-        outcome.predictions = prediction_lines(table, output, labels)
+        outcome.predictions = with_kept_columns(
+            prediction_lines(table, output, labels, data_args.top_probabilities), table
+        )
         outcome.tables["worst_mistakes"] = _mistakes(table, output, labels)
         if labels.names and not labels.are_tags:
             predicted = decide(output.predictions, labels)
@@ -65,7 +67,9 @@ def predict(
         table = rows_behind(features[split], tables, split)
         outcome = _scored(split, table, output, labels, data_args.task)
         deciding = replace(labels, thresholds=for_predictions)
-        outcome.predictions = prediction_lines(table, output, deciding)
+        outcome.predictions = with_kept_columns(
+            prediction_lines(table, output, deciding, data_args.top_probabilities), table
+        )
         outcome.files |= prediction_tables(split, table, output.predictions, deciding, data_args)
         return outcome
 
@@ -102,9 +106,10 @@ def _badness(output: PredictionOutput, labels: Labels) -> np.ndarray:
     """How far each row is from its label: in probability, or for scores in their own unit."""
     if labels.names is None:
         return np.abs(output.predictions[:, 0] - output.label_ids).astype(float)
+    if labels.are_tags:  # row by row, as there may be thousands
+        rows = zip(output.predictions, output.label_ids, strict=True)
+        return np.array([np.abs(probabilities_of(logits, labels) - true).max() for logits, true in rows])
     shares = probabilities_of(output.predictions, labels)
-    if labels.are_tags:
-        return np.abs(shares - output.label_ids).max(axis=1)
     return 1 - shares[np.arange(len(shares)), output.label_ids]
 
 

@@ -1,6 +1,7 @@
 """GLUE's official scores, and the usual ones for your own data."""
 
 import numpy as np
+from scipy import sparse
 from scipy.special import expit
 
 from utils_common.reporting.intervals import Measure, Resampled, Share
@@ -13,7 +14,10 @@ from .tasks import GlueTask
 def decide(logits: np.ndarray, labels: Labels) -> np.ndarray:
     """Each row's class id, its score or, for tags, 0 or 1 for each."""
     if labels.are_tags:
-        return (expit(logits.astype(float)) >= (labels.thresholds or USUAL_THRESHOLD)).astype(int)
+        limits = np.asarray(labels.thresholds or USUAL_THRESHOLD)
+        return np.array(
+            [expit(row.astype(float)) >= limits for row in logits], np.int8
+        )  # no table of doubles
     return logits.argmax(axis=1) if labels.names else logits[:, 0]
 
 
@@ -22,7 +26,8 @@ def measures(predicted: np.ndarray, true: np.ndarray, labels: Labels, task: Glue
 
     def listed(values: np.ndarray) -> list:
         if labels.are_tags:
-            return [np.flatnonzero(row).tolist() for row in values]
+            ids = np.array(range(values.shape[1]), dtype=object)  # all rows share these numbers
+            return [ids[row != 0].tolist() for row in values]
         return values[:, None].tolist() if labels.names else values.tolist()
 
     # The positive class is a GLUE task's second, wherever the model has it.
@@ -50,6 +55,8 @@ def score(predicted: np.ndarray, true: np.ndarray, labels: Labels, task: GlueTas
 def class_scores(predicted: np.ndarray, true: np.ndarray, names: tuple[str, ...]) -> dict[str, dict]:
     from sklearn.metrics import precision_recall_fscore_support
 
+    if true.ndim == 2:
+        true, predicted = sparse.csr_array(true), sparse.csr_array(predicted)
     found = precision_recall_fscore_support(true, predicted, labels=range(len(names)), zero_division=0)
     columns = ("precision", "recall", "f1", "support")
     rows = zip(*(values.tolist() for values in found), strict=True)

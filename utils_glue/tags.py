@@ -1,5 +1,7 @@
 """Several labels a row, and how a file gives them."""
 
+import csv
+import re
 from collections import Counter
 from itertools import product
 
@@ -9,10 +11,17 @@ USUAL_THRESHOLD = 0.5
 SEPARATORS = ",;|"
 WORD_SEPARATORS = "/+& "  # common inside one name, so each part must also be a label on its own
 MARKS = {"true": 1, "yes": 1, "false": 0, "no": 0}
+# PostgreSQL's {a,b}, Python's sets and tuples, and [a, b] as people type it. An object is none of them.
+BRACKETED = re.compile(r"""\s*(\{(?!\s*["'][^"']*["']\s*:)[^{}]*\}|\[[^][]*\]|\(\s*'[^()]*\))\s*""")
+LIKE_ONE_HOT = "looks like a 0 or 1 for each label. List the row's own labels, or give each a column"
 
 
 def is_list(cell: object) -> bool:
-    return isinstance(parsed(cell), list) or bool(isinstance(cell, str) and WITHOUT_COMMAS.fullmatch(cell))
+    """A class may be called `[NEUTRAL]`, so square brackets around one bare word make no list."""
+    if isinstance(parsed(cell), list) or not isinstance(cell, str):
+        return isinstance(parsed(cell), list)
+    is_bare_word = re.fullmatch(r"\s*\[[^,]*\]\s*", cell)
+    return bool(WITHOUT_COMMAS.fullmatch(cell) or (BRACKETED.fullmatch(cell) and not is_bare_word))
 
 
 def read_tags(row: Row, column: str, separator: str | None) -> list[str]:
@@ -20,14 +29,20 @@ def read_tags(row: Row, column: str, separator: str | None) -> list[str]:
     if isinstance(written := row.cells.get(column), str) and WITHOUT_COMMAS.fullmatch(written):
         raise row.bad(f"{column!r} is a list with no commas, as NumPy prints one. Save it as JSON")
     if not isinstance(cell, list):
-        text = row.text(column, may_be_blank=True)
-        cell = text.split(separator) if separator else [text]
+        cell = _split(row.text(column, may_be_blank=True), separator)
     tags = [as_name(Row(row.place, {column: tag}).text(column)) for tag in cell if not is_blank(tag)]
     if len(set(tags)) < len(tags) and set(tags) <= {"0", "1"}:
-        raise row.bad(
-            f"{column!r} looks like a 0 or 1 for each label. List the row's own labels, or give each a column"
-        )
+        raise row.bad(f"{column!r} {LIKE_ONE_HOT}")
     return list(dict.fromkeys(tags))
+
+
+def _split(text: str, separator: str | None) -> list[str]:
+    if not BRACKETED.fullmatch(text):
+        return text.split(separator) if separator else [text]
+    inside = text.strip()[1:-1].replace("\n", " ")
+    delimiter = separator if separator and len(separator) == 1 and separator in inside else ","
+    quote = "'" if inside.lstrip().startswith("'") else '"'
+    return next(csv.reader([inside], delimiter=delimiter, quotechar=quote, skipinitialspace=True), [])
 
 
 def read_marks(row: Row, columns: tuple[str, ...]) -> list[str]:

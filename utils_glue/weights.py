@@ -6,7 +6,7 @@ from datasets import Dataset
 
 from utils_common import UserError
 from utils_common.console import first_few, log
-from utils_common.data import rows, user_columns
+from utils_common.data import user_columns
 from utils_common.data.cells import as_number, column_key
 from utils_common.flags import split_commas
 from utils_common.task.rows import rows_behind
@@ -26,7 +26,7 @@ def add_weights(features: Tables, tables: Tables, labels: Labels, flags: GlueTra
     if flags.weight_column_name:
         weights = _row_weights(rows_behind(train, tables, "train"), flags.weight_column_name)
     if flags.class_weights:
-        true = np.array(rows.column(train, "labels"))
+        true = train.with_format("numpy")["labels"][:]
         by_class = _class_weights(split_commas(flags.class_weights) or [], true, labels)
         named = [f"{name} {weight:.3g}" for name, weight in zip(labels.names or (), by_class, strict=True)]
         log.info(f"Class weights: {first_few(named)}")
@@ -57,7 +57,7 @@ def _class_weights(words: list[str], true: np.ndarray, labels: Labels) -> np.nda
     if labels.names is None:
         raise UserError("--class_weights is for classes. For scores, use --weight_column_name.")
     if words == ["balanced"] and labels.are_tags:
-        positives = true.sum(axis=0)
+        positives = true.sum(axis=0, dtype=float)
         negatives = len(true) - positives
         return np.where((positives > 0) & (negatives > 0), negatives / np.maximum(positives, 1), 1)
     if words == ["balanced"]:

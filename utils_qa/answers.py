@@ -8,6 +8,7 @@ from utils_common.data.cells import Row, as_number, is_blank, parsed
 from utils_common.data.json_files import as_row
 
 ANSWER_COLUMNS = ("answers", "answer", "answer_text")
+DETECTED = "detected_answers"  # in MRQA's layout, those that are in the context
 
 
 class Answer(NamedTuple):
@@ -20,8 +21,9 @@ def read_answers(row: Row) -> list[Answer] | None:
     if str(row.cells.get("is_impossible")).strip().lower() in ("true", "1"):
         return []
     column = next((name for name in ANSWER_COLUMNS if name in row.cells), None)
+    detected = _detected(row)
     if column is None:
-        return None
+        return detected or None
     value = _unpack(row.cells[column], column)
     pairs: list[tuple[object, object]] = []
     for item in value if isinstance(value, list) else [value]:
@@ -34,7 +36,22 @@ def read_answers(row: Row) -> list[Answer] | None:
         parts = cells["text"], cells.get("answer_start")
         texts, starts = (part if isinstance(part, list) else [part] for part in parts)
         pairs += zip(texts, starts + [None] * len(texts), strict=False)
-    return [_answer(row, text, start) for text, start in pairs if not is_blank(text)]
+    listed = [_answer(row, text, start) for text, start in pairs if not is_blank(text)]
+    return detected + [answer for answer in listed if all(answer.text != one.text for one in detected)]
+
+
+def _detected(row: Row) -> list[Answer]:
+    """Read MRQA's answers. A span ends at its last character, and may differ in case or spacing."""
+    found = []
+    for item in parsed(row.cells.get(DETECTED)) or ():  # type: ignore[attr-defined]
+        match item:
+            case {"text": str(text), "char_spans": [[int(start), int(last)], *_]}:
+                spelt = row.text("context")[start : last + 1]
+                is_it = "".join(spelt.casefold().split()) == "".join(text.casefold().split())
+                found.append(_answer(row, spelt if is_it else text, start))
+            case _:
+                raise row.bad(f"each of {DETECTED!r} needs a `text` and `char_spans`, as in [[58, 61]]")
+    return found
 
 
 def _unpack(value: object, column: str) -> object:

@@ -13,7 +13,7 @@ def without_misfits(windows: Rows, data_args: QaDataArguments) -> Rows:
     """An answer that no window holds would be learnt as "no answer"."""
     misfits, bad_rows = column(windows, MISFIT), BadRows(data_args.skip_bad_rows)
     for name in dict.fromkeys(filter(None, misfits)):
-        place = f"{data_args.train_file or data_args.dataset_name} (id {printable(name)})"
+        place = f"{', '.join(data_args.files['train']) or data_args.dataset_name} (id {printable(name)})"
         advice = "One of up to --doc_stride tokens always fits, so raise that, and --max_seq_length."
         bad_rows.report(BadRow(f"{place}: no window holds the whole answer. {advice}"))
     if not bad_rows.count:

@@ -3,9 +3,10 @@
 from typing import Any
 
 from utils_common import Inputs
+from utils_common.data.account import with_kept
 from utils_common.data.sources import Source
 from utils_common.task import Predictor
-from utils_common.task.rows import LINE
+from utils_common.task.rows import KEPT, LINE
 
 from .flags import QaDataArguments
 from .questions import read_rows
@@ -27,7 +28,7 @@ class QaPredictor(Predictor):
         )
         batch = self.as_batch(rows, "answers", "answer_starts")
         made = self.tokenize(batch, tokenizer=self.tokenizer, windowing=self.windowing, for_training=False)
-        windows, lines = made.to_pylist(), {row["id"]: row[LINE] for row in rows}
+        windows, by_id = made.to_pylist(), {row["id"]: row for row in rows}
 
         def reduce(outputs: Any, inputs: Inputs) -> dict:
             logits = outputs.start_logits.float(), outputs.end_logits.float()
@@ -35,4 +36,5 @@ class QaPredictor(Predictor):
 
         spans = self.run(windows, reduce, extra=("null_position", "char_starts", "char_ends"))
         ids, contexts = ([window[name] for window in windows] for name in ("id", "context"))
-        return [one.as_record(lines[one.id]) for one in choose_answers(ids, contexts, spans, flags)]
+        answers = choose_answers(ids, contexts, spans, flags)
+        return [with_kept(one.as_record(by_id[one.id][LINE]), by_id[one.id][KEPT]) for one in answers]

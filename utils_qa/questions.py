@@ -12,20 +12,31 @@ from utils_common import TrainingArguments, UserError
 from utils_common.cache import Cache
 from utils_common.console import printable
 from utils_common.data import user_columns
-from utils_common.data.cells import Row, is_blank
+from utils_common.data.account import Account
+from utils_common.data.cells import Row, column_key, is_blank
 from utils_common.data.json_files import as_row
 from utils_common.data.sources import Source
 from utils_common.data.splits import row_key
 from utils_common.data.text_files import BadRows
 from utils_common.flags import ModelArguments
 from utils_common.task import splits
-from utils_common.task.rows import COMMON_COLUMNS, COUNT, LINE, TEXT
+from utils_common.task.rows import COMMON_COLUMNS, COUNT, KEPT, LINE, TEXT
 
-from .answers import ANSWER_COLUMNS, exact_places, locate, read_answers
+from .answers import ANSWER_COLUMNS, DETECTED, exact_places, locate, read_answers
 from .flags import QaDataArguments
 
 COLUMNS = ("id", "title", "question", "context", "answer_start", *ANSWER_COLUMNS)
-NOT_INHERITED = {"paragraphs", "qas", "id", "question", "answer_start", "is_impossible", *ANSWER_COLUMNS}
+NOT_INHERITED = {
+    "paragraphs",
+    "qas",
+    "id",
+    "qid",
+    "question",
+    "answer_start",
+    "is_impossible",
+    DETECTED,
+    *ANSWER_COLUMNS,
+}
 ARTICLE = "article in the file"
 FEATURES = datasets.Features(
     question=TEXT,
@@ -56,30 +67,46 @@ def row_keys(table: datasets.Dataset) -> list[str]:
 def read_rows(
     notes: list[str], source: Source, split: str, negatives: bool, skip: bool, limit: int | None = None
 ) -> Iterator[dict[str, object]]:
-    bad_rows, counts = BadRows(skip), Counter[str]()
+    account = Account(source, bad_rows := BadRows(skip), is_test=split == "test")
+    counts = account.events
     places: dict[str, str] = {}
     counts_utf16 = functools.cache(lambda: _counts_utf16(source))
-    for row in _flat_rows(source, bad_rows):
-        if len(places) == limit:
-            break
+    used = ("title", "question", "context", "answer_start", "is_impossible", DETECTED, *ANSWER_COLUMNS)
+    for row in account.rows(_flat_rows(source, bad_rows), used):
         with bad_rows:
             if not places and not {"question", "context"} <= row.cells.keys() and not skip:
                 raise UserError(
                     f"{row.place}: QA data needs a `question` and a `context`, and this has "
-                    f"{', '.join(name[:40] for name in row.cells)}. If it has no header, give --column_names."
+                    f"{_keys(row.cells)}. Nested, they are `paragraphs`, each with a `context` and `qas`, "
+                    "each with a `question` and `answers`. If a table has no header, give --column_names."
                 )
-            name = row.id_in()
+            is_mrqa = "qid" in row.cells and (DETECTED in row.cells or "id" not in row.cells)
+            account.used.add(id_column := column_key(source.layout.id_column or ("qid" if is_mrqa else "id")))
+            name = row.id_in(id_column)
             row = replace(row, place=f"{row.place} (id {printable(name)})")
             if name in places:
                 raise row.bad(f"this id is already taken, by {places[name]}")
             question: dict = {"question": row.text("question").strip(), "context": row.text("context")}
             question |= _checked_answers(row, question["context"], split, negatives, counts, counts_utf16)
             places[name] = row.place.removeprefix(f"{source.name}, ").rpartition(" (id")[0]
-            question |= {"id": name, LINE: row.line_or_place, ARTICLE: _article(row)}
+            question |= {
+                "id": name,
+                LINE: row.line_or_place,
+                ARTICLE: _article(row),
+                KEPT: row.kept,
+            }
             yield question | {user_columns.PACKED: user_columns.pack(row, OURS)}
+        if len(places) == limit:
+            break
     counts["empty rows get no prediction"] = bad_rows.empty if split == "test" else 0
-    notes += [f"{source.name}: {count:,} {what}." for what, count in counts.items() if count]
-    notes += bad_rows.summary()
+    notes += account.summary()
+
+
+def _keys(cells: dict) -> str:
+    """Such as `title, data [text, id]`, with the keys of each list's first object."""
+    inner = {name: one[0] for name, one in cells.items() if isinstance(one, list) and one}
+    nested = {name: f" [{_keys(one)}]" for name, one in inner.items() if isinstance(one, dict)}
+    return ", ".join(printable(name[:40]) + nested.get(name, "") for name in list(cells)[:30])
 
 
 def _article(row: Row) -> str | None:
@@ -99,6 +126,10 @@ def _checked_answers(
         raise row.bad("there is no `answers` or `answer` (questions with no labels go in --test_file)")
     if not answers and not negatives:
         raise row.bad("this question has no answer, which needs --version_2_with_negative")
+    if split == "train" and row.cells.get(
+        DETECTED
+    ):  # the others are aliases, which need not be in the context
+        answers = [answer for answer in answers if answer.start is not None]
     starts = [locate(answer, context, counts_utf16) for answer in answers]
     for answer, start in zip(answers, starts, strict=True):
         if start is None and split == "train":
@@ -133,10 +164,13 @@ def _flat_rows(source: Source, bad_rows: BadRows) -> Iterator[Row]:
                 raise parent.bad(f"{column!r} should be a list")
             for number, child in enumerate(parent.cells[column], start=1):
                 with bad_rows:
-                    yield as_row(f"{parent.place}, {noun} {number}", child)
+                    yield replace(as_row(f"{parent.place}, {noun} {number}", child), file=parent.file)
 
     numbers = itertools.count()
     for row in source.rows(COLUMNS, bad_rows):
+        if row.cells.keys() == {"header"}:  # MRQA's
+            bad_rows.unread.add("the header line")
+            continue
         for paragraph in children(row, "paragraphs", "paragraph") if "paragraphs" in row.cells else [row]:
             if "qas" not in paragraph.cells:
                 yield paragraph if paragraph is row else replace(paragraph, number=next(numbers))
@@ -145,4 +179,4 @@ def _flat_rows(source: Source, bad_rows: BadRows) -> Iterator[Row]:
             above = (row.cells | paragraph.cells).items()
             shared = {name: value for name, value in above if name not in NOT_INHERITED}
             for question in children(paragraph, "qas", "question"):
-                yield Row(question.place, {"context": None} | shared | question.cells, next(numbers))
+                yield replace(question, cells=shared | question.cells, number=next(numbers))

@@ -6,7 +6,7 @@ from transformers.trainer_utils import PredictionOutput
 from utils_common.data.splits import named, row_key
 from utils_common.reporting.evidence import Evidence
 from utils_common.task.report import MISTAKES_SHOWN, Outcome, report
-from utils_common.task.rows import LINE
+from utils_common.task.rows import LINE, with_kept_columns
 from utils_common.task.splits import Tables
 
 from .lengths import count_long_answers
@@ -31,7 +31,8 @@ def answer(trainer: QaTrainer, phase: str, questions: Tables, windows: Tables) -
 
 def _outcome(split: str, questions: Dataset, output: PredictionOutput, negatives: bool) -> Outcome:
     answers = output.predictions
-    outcome = Outcome(one.as_record(line) for one, line in zip(answers, questions[LINE][:], strict=True))
+    records = (one.as_record(line) for one, line in zip(answers, questions[LINE][:], strict=True))
+    outcome = Outcome(with_kept_columns(records, questions))
     by_id = {
         "predictions": {one.id: one.text for one in answers},
         "nbest_predictions": {one.id: one.n_best() for one in answers},

@@ -1,11 +1,13 @@
 """What single kinds of model do differently, and that it changes no result."""
 
+import json
+
 import pytest
 import torch
 import transformers
 
-from tests.helpers import plain, tiny, zoo
-from tests.helpers.launch import results, script, spawn, weight_gap
+from tests.helpers import chats, plain, tiny, zoo
+from tests.helpers.launch import lines, results, script, spawn, weight_gap
 from utils_common import PadCollator, Trainer, anatomy
 from utils_common.training import probes
 
@@ -159,3 +161,40 @@ def test_scores_cannot_be_smoothed(run, models, tmp_path):
     script("glue", f"--model_name_or_path {models}/bert {flags}").refused(
         "--label_smoothing_factor is for classes"
     )
+
+
+def test_with_longrope_a_long_row_leaves_the_others_alone(tmp_path):
+    factors = {"short_factor": [1.0] * 8, "long_factor": [9.0] * 8, "original_max_position_embeddings": 32}
+    rope = {"rope_type": "longrope", "rope_theta": 100.0, "factor": 16.0, **factors}
+    base = chats.save(tmp_path / "m", rope_parameters=rope, initializer_range=0.5)
+    rows = [{"messages": chats.talk("the sea " * words, "It is calm.")} for words in (1, 2, 3, 20)]
+    (tmp_path / "a.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    command = (
+        f"--model_name_or_path {base} --do_eval --validation_file {tmp_path}/a.jsonl --predict_with_generate"
+    )
+    for size in (1, 8):
+        own = f"--per_device_eval_batch_size {size} --output_dir {tmp_path}/{size}"
+        script("clm", f"{command} --max_new_tokens 4 {own}").ok()
+    assert results(tmp_path / "8") == pytest.approx(results(tmp_path / "1"), rel=1e-5)
+    assert lines(tmp_path / "8/eval_predictions.jsonl") == lines(tmp_path / "1/eval_predictions.jsonl")
+
+
+def test_a_classifier_whose_forward_does_not_name_its_labels(tmp_path):
+    text = {
+        name: zoo.SMALL[name]
+        for name in ("hidden_size", "intermediate_size", "num_hidden_layers", "head_dim")
+    }
+    text |= {"vocab_size": 400, "num_attention_heads": 2, "num_key_value_heads": 2, "pad_token_id": 0}
+    text["layer_types"] = ["full_attention"] * 2
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}
+    config = transformers.Qwen3_5Config(
+        text_config=text, vision_config=vision, id2label={0: "negative", 1: "positive"}
+    )
+    transformers.Qwen3_5ForSequenceClassification(config).save_pretrained(base := tmp_path / "m")
+    zoo.tokenizer("qwen2").save_pretrained(base)
+    data = plain.write_data(tmp_path / "a.jsonl", "glue")
+    script(
+        "glue", f"--model_name_or_path {base} {data} {plain.STEPS} --do_eval --output_dir {tmp_path}/o"
+    ).ok()
+    expected = plain.loss(plain.load(tmp_path / "o", "glue"), base, "glue").item()
+    assert results(tmp_path / "o")["eval_loss"] == pytest.approx(expected, abs=1e-4)

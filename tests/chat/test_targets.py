@@ -1,6 +1,7 @@
 """Which tokens of a conversation are trained on, and what comes before them."""
 
 import os
+import random
 from itertools import groupby
 from pathlib import Path
 
@@ -8,8 +9,11 @@ import pytest
 
 from tests.helpers import chats, tiny
 from tests.helpers.chats import talk
+from utils_clm.chat import targets
 from utils_clm.chat.targets import Chat, choose_template
+from utils_clm.chat.templates import Template
 from utils_common import UserError
+from utils_common.training.generation import decode_answer
 
 CALL = {"id": "call00001", "type": "function", "function": {"name": "tide", "arguments": {"port": "Leith"}}}
 TOOL_USE = [
@@ -177,6 +181,41 @@ def test_what_a_template_puts_first_is_not_scored_as_the_answer(lead):
     template = chats.PLAIN.replace(
         "{{ m.content }}", f"{{{{ {lead!r} if m.role == 'assistant' }}}}{{{{ m.content }}}}"
     )
-    assert (
-        Chat(chats.tokenizer(template), True, False).answer_in(lead.replace("<s>", "") + "Beacon") == "Beacon"
+    chat = Chat(chats.tokenizer(template), True, False)
+    written, _ = decode_answer(
+        chat.tokenizer, chat.tokenizer.encode(f"{lead}Beacon", add_special_tokens=False), ()
     )
+    assert chat.answer_in(written) == "Beacon"
+
+
+def turn_by_turn(chat, messages, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(targets, "FEWEST_TO_APPEND", 10**9)
+        return chat.encode(messages)
+
+
+NUMBERED = chats.PLAIN.replace("{{ m.role }}", "{{ m.role }}{{ loop.index if m.role == 'user' }}")
+
+
+@pytest.mark.parametrize(
+    "template", [chats.PLAIN, chats.FORGETFUL, NUMBERED], ids=["plain", "forgets", "counts"]
+)
+@pytest.mark.parametrize("train_on_inputs", [False, True])
+def test_a_long_conversation_has_the_tokens_of_its_turns_one_by_one(monkeypatch, template, train_on_inputs):
+    chat, generator = Chat(chats.tokenizer(template), True, train_on_inputs), random.Random(0)
+    for _ in range(6):
+        texts = [" ".join(generator.choices(tiny.WORDS, k=3)) for _ in range(generator.randrange(10, 16))]
+        messages = talk(*texts)
+        messages[generator.choice([1, 3, 5])] |= generator.choice(
+            [{"weight": 0}, {"content": "<think>a</think>b"}]
+        )
+        assert chat.encode(messages) == turn_by_turn(chat, messages, monkeypatch)
+
+
+def test_ten_times_the_turns_render_about_ten_times_the_messages(monkeypatch):
+    chat, render, rendered = Chat(chats.tokenizer(), True, False), Template.render, []
+    monkeypatch.setattr(
+        Template, "render", lambda self, m, *a, **k: rendered.extend(m) or render(self, m, *a, **k)
+    )
+    counts = [rendered.clear() or (chat.encode(talk(*"ab" * turns)) and len(rendered)) for turns in (10, 100)]
+    assert counts[1] < 11 * counts[0]

@@ -211,11 +211,29 @@ INSTRUCT = "HuggingFaceTB/SmolLM2-135M-Instruct"
     [
         *((name, 55, 2.006093) for name in ("messages.jsonl", "sharegpt.json", "parts.jsonl")),
         *((name, 13, 1.697187) for name in ("pairs.csv", "alpaca.json")),
+        *((name, 3, 2.148146) for name in ("untyped_parts.jsonl", "system_prompt.csv")),
+        ("rated.jsonl", 3, 2.757413),
     ],
 )
 def test_the_chat_files(evaluate, name, tokens, loss, ranks):
     scores = evaluate("clm", INSTRUCT, f"--validation_file {INPUTS}/chat/{name}", ranks)
     assert (scores["eval_tokens"], scores["eval_loss"]) == (tokens, pytest.approx(loss, abs=1e-5))
+
+
+def test_marked_turns_template_options_and_tickets(evaluate, data, tmp_path):
+    assert (
+        evaluate("clm", INSTRUCT, f"--validation_file {INPUTS}/chat/marked_turns.jsonl")["eval_tokens"] == 21
+    )
+    options = f"{INPUTS}/chat/template_options.jsonl --chat_template {data}/templates/qwen3.jinja"
+    assert evaluate("clm", INSTRUCT, f"--validation_file {options}")["eval_tokens"] == 3
+    files = f"--validation_file {INPUTS}/glue/clean.csv --test_file {INPUTS}/glue/tickets.csv"
+    evaluate("glue", SST2, f"{files} --do_predict --id_column_name ticket")
+    said = map(json.loads, (tmp_path / "predict_predictions.jsonl").open())
+    assert {one["id"]: one["prediction"][:3] for one in said} == {
+        "T-101": "POS",
+        "T-102": "NEG",
+        "T-103": "POS",
+    }
 
 
 @pytest.mark.parametrize("ranks", [1, 2])

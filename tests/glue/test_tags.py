@@ -2,6 +2,7 @@
 
 import json
 
+import datasets
 import numpy as np
 import pandas
 import pytest
@@ -12,6 +13,9 @@ from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
 
 from tests.helpers import plain, zoo
 from tests.helpers.launch import INPUTS, lines, read, results, script
+from utils_common import Cache
+from utils_common.flags import DataArguments, ModelArguments
+from utils_glue import make_features
 
 pytestmark = pytest.mark.cpu
 NAMES = ["billing", "login", "shipping"]
@@ -157,3 +161,18 @@ def test_thresholds_are_saved_and_used_but_never_score_their_own_rows(run, base,
     run(f"--do_eval --validation_file {TAGS} --tune_thresholds").refused("holds one already")
     run(f"--train_file {TAGS} {plain.STEPS}", model="out", out="further").ok()
     assert "label_thresholds" not in read(tmp_path / "further/config.json")
+
+
+def test_marks_are_stored_small_and_a_scripts_fractions_stay_exact(tmp_path):
+    cache = Cache(ModelArguments(cache_dir=str(tmp_path)), DataArguments())
+    tables = {"train": datasets.Dataset.from_dict({"id": list(map(str, range(1500)))})}
+
+    def tokenize(batch, last, **_):
+        labels = [[1.0, last if name == "1499" else 0.0] for name in batch["id"]]
+        return {"input_ids": [[1]] * len(labels), "labels": labels}
+
+    marks, fractions = (
+        make_features(tokenize, tables, cache, "abc", 8, None, last=n)["train"] for n in (1.0, 0.9)
+    )
+    assert marks.features["labels"].feature.dtype == "float16" and marks[-1]["labels"] == [1.0, 1.0]
+    assert fractions[-1]["labels"] == [1.0, 0.9]

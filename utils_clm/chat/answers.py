@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 from utils_common import Trainer
+from utils_common.data.account import with_kept
 from utils_common.data.rows import Rows, column
 from utils_common.reporting.board import tag_of
 from utils_common.task.report import Outcome, write
@@ -25,6 +26,7 @@ class Answer(NamedTuple):
     generation: str
     reference: str | None
     cut_off: bool
+    kept: str | None = None  # the columns of --keep_columns
 
 
 def exact_match(generations: Sequence[str], references: Sequence[str]) -> dict[str, float]:
@@ -52,7 +54,7 @@ class Answerer:
         with eager, trainer.evaluating(prompts, "prompts"), autocast:
             written = self.generator.run(trainer.model, prompts, trainer.stop)
         self.latest = [
-            Answer(question["id"], question["prompt"], text, question["reference"], cut_off)
+            Answer(question["id"], question["prompt"], text, question["reference"], cut_off, question["kept"])
             for question, (text, cut_off) in zip(questions, written, strict=True)
         ]
         return self.latest
@@ -72,7 +74,8 @@ class Answerer:
         self.trainer.board.add_table(tag_of(f"{phase}_generations"), header, lines, step)
 
     def lines(self) -> list[dict]:
-        return [{key: part for key, part in one._asdict().items() if part is not None} for one in self.latest]
+        fields = ((one._replace(kept=None)._asdict().items(), one.kept) for one in self.latest)
+        return [with_kept({key: part for key, part in own if part is not None}, kept) for own, kept in fields]
 
     def predict(self, rows: Rows, score: Callable[[list[str], list[str]], dict[str, float]]) -> None:
         """Write the answers to the test data and, if each row has a reference, their scores."""

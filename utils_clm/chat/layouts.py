@@ -1,25 +1,39 @@
 """Which columns of a table hold its conversations, and the conversation of each row."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
 
 from utils_common import UserError
 from utils_common.console import log
+from utils_common.data import marks
+from utils_common.data.account import Account
 from utils_common.data.cells import Row, column_key, is_blank, parsed
 from utils_common.data.sources import Source
 from utils_common.data.splits import row_key
 from utils_common.data.text_files import BadRows
 
 from ..flags import ClmDataArguments
-from .messages import Message, holds_turns, read_messages, read_tools, without_nulls
+from .messages import (
+    Message,
+    TurnMarks,
+    came_through_arrow,
+    holds_turns,
+    read_messages,
+    read_tools,
+    text_of,
+    without_nulls,
+)
 
 TURN_COLUMNS = {"messages": "OpenAI's messages", "conversations": "ShareGPT's conversations"}
 PAIRS = {"prompt": "completion", "instruction": "output"}
 COMPLETIONS = ("completion", "output", "response", "answer")
 INPUTS = ("input", "context")  # what an instruction is about, in Alpaca and in Dolly
-MEDIA = ("image", "images", "audio", "video")
-COLUMNS = (*TURN_COLUMNS, *PAIRS, *PAIRS.values(), "input", "system", "tools")
+SYSTEM = ("system", "system_prompt")
+TOOLS = ("tools", "functions")
+OPTIONS = "chat_template_kwargs"
+COLUMNS = (*TURN_COLUMNS, *PAIRS, *PAIRS.values(), "input", *SYSTEM, "tools")
 NAME_THEM = "For prompts and answers, give --prompt_column_name and --completion_column_name."
 
 
@@ -44,6 +58,13 @@ def find_layout(
         layout = _named_layout(row, data_args, is_test)
     elif data_args.text_column_name and text_column:
         layout = None
+    elif {"chosen", "rejected"} <= row.cells.keys():
+        is_dialogue = holds_turns(row.cells["chosen"]) or len(row.cells) > 2
+        raise UserError(
+            f"{_columns_of(row)}. These are pairs of a better and a worse answer, and this script does not "
+            f"learn from preferences. To train on the chosen answers, add "
+            f"--{'completion' if is_dialogue else 'text'}_column_name chosen."
+        )
     else:
         layout = _usual_layout(row, text_column, is_test)
     if layout is None and is_test and text_column:
@@ -61,9 +82,14 @@ def _columns_of(row: Row) -> str:
 def _named_layout(row: Row, data_args: ClmDataArguments, is_test: bool) -> ChatLayout:
     prompt = column_key(data_args.prompt_column_name or "")
     completion = column_key(data_args.completion_column_name or "")
-    if not prompt and holds_turns(row.cells.get(completion)):
-        return ChatLayout(None, completion)
-    prompt = prompt or next((name for name in PAIRS if name in row.cells), "prompt")
+    if not prompt and holds_turns(cell := row.cells.get(completion)):
+        turns = parsed(cell)
+        if not (
+            isinstance(turns, dict) or (isinstance(turns, list) and len(turns) == 1)
+        ):  # not just an answer
+            return ChatLayout(None, completion)
+    usual = (name for name in (*PAIRS, *TURN_COLUMNS, "question") if name != completion)
+    prompt = prompt or next((name for name in usual if name in row.cells), "prompt")
     completion = completion or PAIRS.get(prompt, "completion")
     for name in [prompt] if is_test else [prompt, completion]:
         if name not in row.cells:
@@ -101,6 +127,7 @@ class Conversations:
     is_test: bool  # then a row needs no answer
     start: int = 0
     stop: int | None = None
+    template_keys: Sequence[str] = ()  # of messages and options, which only a template may have a use for
 
     @property
     def size(self) -> int | None:
@@ -109,8 +136,12 @@ class Conversations:
     def __str__(self) -> str:
         return f"rows ({self.layout})"
 
-    def survey(self, bad_rows: BadRows) -> dict[str, object]:
-        return {"stop": sum(1 for _ in self.rows(bad_rows))}
+    def survey(self, account: Account) -> dict[str, object]:
+        count, keys = 0, set[str]()
+        for row in islice(self._good_rows(account), self.start, self.stop):
+            count += 1
+            keys.update(*row.cells["messages"], row.cells[OPTIONS])
+        return {"stop": count, "template_keys": sorted(keys - {"role", "content", "weight", "tool_calls"})}
 
     def row_keys(self) -> Iterator[str]:
         for row in self.rows(BadRows(self.skip_bad_rows)):
@@ -118,30 +149,46 @@ class Conversations:
             yield row_key(*((one["role"], one["content"], one.get("tool_calls")) for one in messages))
 
     def rows(self, bad_rows: BadRows) -> Iterator[Row]:
-        return islice(self._good_rows(bad_rows), self.start, self.stop)
+        return islice(self._good_rows(Account(self.source, bad_rows)), self.start, self.stop)
 
-    def _good_rows(self, bad_rows: BadRows) -> Iterator[Row]:
-        known = [*COLUMNS, str(self.layout.prompt), str(self.layout.completion)]
-        for row in self.source.rows(known, bad_rows):
-            if self.source.is_arrow:
-                row.cells = {name: without_nulls(value) for name, value in row.cells.items()}
-            with bad_rows:
-                if media := next((name for name in MEDIA if row.cells.get(name)), None):
-                    raise row.bad(f"it has an {media!r} column, and only text is supported")
-                row.cells |= {"messages": self._messages(row), "tools": read_tools(row), "id": row.id_in()}
+    @cached_property
+    def _turn_marks(self) -> TurnMarks:
+        return marks.known(marks.TURN, but=self.source.layout.ignored_marks)
+
+    def _good_rows(self, account: Account) -> Iterator[Row]:
+        prompt, completion = self.layout.prompt, self.layout.completion
+        id_column = column_key(self.source.layout.id_column or "id")
+        used = [prompt, completion, id_column, *SYSTEM, *TOOLS, OPTIONS]
+        used += [*INPUTS, "history"] if prompt == "instruction" else []
+        rows = self.source.rows([*COLUMNS, str(prompt), str(completion)], account.bad_rows)
+        for row in account.rows(rows, used, marks.CONVERSATION):
+            nested = [name for name, one in row.cells.items() if name in TOOLS or holds_turns(one)]
+            cells = row.cells | {name: parsed(row.cells[name]) for name in nested}
+            if self.source.is_arrow or came_through_arrow([cells[name] for name in nested]):
+                row.cells = {name: without_nulls(value) for name, value in cells.items()}
+            with account.bad_rows:
+                own = {"messages": self._messages(row, account), "tools": read_tools(row)}
+                if not isinstance(options := parsed(row.cells.get(OPTIONS) or {}), dict):
+                    raise row.bad(f"{OPTIONS!r} should be a JSON object")
+                row.cells |= own | {"id": row.id_in(id_column), OPTIONS: without_nulls(options)}
                 yield row
 
-    def _messages(self, row: Row) -> list[Message]:
-        prompt, completion = self.layout.prompt, self.layout.completion
+    def _messages(self, row: Row, account: Account) -> list[Message]:
+        prompt, completion, watched = self.layout.prompt, self.layout.completion, self._turn_marks
         if prompt is None:
-            messages = read_messages(row, str(completion))
+            messages = read_messages(row, str(completion), watched)
         else:
-            asked, said = _prompt(row, prompt), self._completion(row, completion)
+            asked, said = _prompt(row, prompt, watched), self._completion(row, completion)
             # Preference data often has the whole conversation, prompt and all, as its completion.
             is_whole = asked[-1]["content"] in (one["content"] for one in said[:-1] if one["role"] == "user")
             messages = said if is_whole else [*asked, *said]
-        if not is_blank(row.cells.get("system")) and messages[0]["role"] != "system":
-            messages.insert(0, {"role": "system", "content": row.text("system")})
+        for name in (name for name in SYSTEM if name not in (prompt, completion) and name in row.cells):
+            if not (system := text_of(row, row.cells[name], watched)).strip():
+                continue
+            if messages[0]["role"] != "system":
+                messages.insert(0, {"role": "system", "content": system})
+            elif messages[0]["content"].strip() != system.strip():
+                account.events[f"rows have another system message, so their {name!r} is not used"] += 1
         if not self.is_test and any(one["role"] == "user" and not one["content"].strip() for one in messages):
             raise row.bad("a user's message is empty")
         answers = [messages[place] for place in answer_places(messages)]
@@ -154,13 +201,13 @@ class Conversations:
         if column is None or (self.is_test and is_blank(row.cells.get(column))):
             return []
         if holds_turns(row.cells.get(column)):
-            return read_messages(row, column)
+            return read_messages(row, column, self._turn_marks)
         return [{"role": "assistant", "content": row.text(column)}]
 
 
-def _prompt(row: Row, column: str) -> list[Message]:
+def _prompt(row: Row, column: str, watched: TurnMarks) -> list[Message]:
     if holds_turns(row.cells.get(column)):
-        return [message | {"weight": 0} for message in read_messages(row, column)]
+        return [message | {"weight": 0} for message in read_messages(row, column, watched)]
     text, earlier = row.text(column), []
     if column == "instruction":
         text = "\n\n".join([text, *(row.text(name) for name in INPUTS if not is_blank(row.cells.get(name)))])

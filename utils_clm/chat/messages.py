@@ -2,8 +2,10 @@
 
 import json
 import re
+from collections.abc import Mapping
 
-from utils_common.data.cells import Row, as_number, is_blank, parsed
+from utils_common.data import marks
+from utils_common.data.cells import Row, is_blank, parsed
 
 Message = dict
 
@@ -15,13 +17,30 @@ ROLES = {
 }
 WRITTEN_TURNS = re.compile(rf"""\s*\[\s*\{{.*?["'](role|from)["']\s*:\s*["']({"|".join(ROLES)})["']""", re.S)
 REASONING = ("reasoning_content", "reasoning", "thinking")
+TEXT_PARTS = ("text", "input_text", "output_text")
+TurnMarks = Mapping[str, list[marks.Mark]]
 
 
 def holds_turns(value: object) -> bool:
     """Also a list that is broken, which must be a bad row and never pass for text."""
     if isinstance(value, str):
         return bool(WRITTEN_TURNS.match(value) and re.search(r"""["'](content|value)["']\s*:""", value))
+    if isinstance(value, dict):  # a single turn
+        return "role" in value or "from" in value
     return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
+
+
+def came_through_arrow(value: object) -> bool:
+    """Whether a cell has a null that nobody writes: as a tool's parameter, or as a user's tool calls."""
+    if isinstance(value, list):
+        return any(map(came_through_arrow, value))
+    if not isinstance(value, dict):
+        return False
+    if isinstance(schemas := value.get("properties"), dict) and None in schemas.values():
+        return True
+    if value.get("role") == "user":
+        return value.get("tool_calls", ()) is None
+    return any(came_through_arrow(part) for part in value.values() if isinstance(part, list | dict))
 
 
 def without_nulls(value: object) -> object:
@@ -31,14 +50,16 @@ def without_nulls(value: object) -> object:
     return [without_nulls(part) for part in value] if isinstance(value, list) else value
 
 
-def read_messages(row: Row, column: str) -> list[Message]:
+def read_messages(row: Row, column: str, watched: TurnMarks) -> list[Message]:
+    """A turn that one of the `watched` marks takes out of the training gets the `weight` 0."""
     turns = parsed(row.cells.get(column))
+    turns = [turns] if isinstance(turns, dict) else turns
     if not isinstance(turns, list) or not turns or not all(isinstance(turn, dict) for turn in turns):
         raise row.bad(f"{column!r} should be a list of messages, each with a role and a content")
-    return [_message(row, turn) for turn in turns]
+    return [_message(row, turn, watched) for turn in turns]
 
 
-def _message(row: Row, turn: dict) -> Message:
+def _message(row: Row, turn: dict, watched: TurnMarks) -> Message:
     if turn.keys().isdisjoint(("content", "value", "tool_calls", "function_call")):
         raise row.bad(f"a message needs a `content`, and this one has {', '.join(map(str, turn))[:100]}")
     turn = {key: value for key, value in turn.items() if value is not None}
@@ -51,26 +72,41 @@ def _message(row: Row, turn: dict) -> Message:
         content, calls = "", content
     if ROLES[speaker] == "tool" and not isinstance(content, str) and not _are_parts(content):
         content = json.dumps(content, ensure_ascii=False)
-    if "weight" in turn:
-        if (weight := as_number(turn["weight"])) not in (0, 1):
-            raise row.bad(f"a message's weight should be 0 or 1, not {turn['weight']!r}")
-        turn["weight"] = weight
-    message = {"role": ROLES[speaker], "content": _text(row, content), **turn}
+    message: Message = {"role": ROLES[speaker], "content": text_of(row, content, watched)}
+    message |= {key: value for key, value in turn.items() if key not in watched and key != "weight"}
+    if found := marks.find(turn, watched):
+        name, mark = found
+        if mark.effect == marks.REFUSE:
+            raise row.bad(
+                f"a message's {name} is {str(turn[name])[:20]!r}, and {mark.meaning}. If that key means "
+                f"something else, add --ignore_marks {name}"
+            )
+        message["weight"] = 0
     if calls := _listed(calls):
         message["tool_calls"] = [_call(row, call) for call in calls]
     return message
 
 
 def _are_parts(content: object) -> bool:
-    return isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content)
+    """With no `type`, a part has its text alone. A tool's result may be any other list of objects."""
+    if not isinstance(content, list):
+        return False
+    return all(isinstance(part, dict) and ("type" in part or part.keys() == {"text"}) for part in content)
 
 
-def _text(row: Row, content: object) -> str:
-    if isinstance(content, list) and _are_parts(content):
-        if other := next((part["type"] for part in content if part["type"] != "text"), None):
-            raise row.bad(f"a message has a part of the type {other!r}, and only text is supported")
-        content = "".join(Row(row.place, part).text("text", may_be_blank=True) for part in content)
-    return Row(row.place, {"content": content}).text("content", may_be_blank=True)
+def text_of(row: Row, content: object, watched: TurnMarks) -> str:
+    """A message's content, which is a text or a list of parts."""
+    if not isinstance(content, list) or not all(isinstance(part, dict) for part in content):
+        return Row(row.place, {"content": content}).text("content", may_be_blank=True)
+    texts = []
+    for part in ({key: value for key, value in one.items() if value is not None} for one in content):
+        if (kind := part.get("type", "text")) not in TEXT_PARTS:
+            raise row.bad(f"a message has a part of the type {kind!r}, and only text is supported")
+        if found := marks.find(part, watched):
+            raise row.bad(f"a part of a message has its own {found[0]!r}, and a turn is trained on whole")
+        key = next((key for key in ("text", "value", "content") if key in part), "text")
+        texts.append(Row(row.place, part).text(key, may_be_blank=True))
+    return "".join(texts)
 
 
 def _listed(value: object) -> list:

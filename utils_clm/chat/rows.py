@@ -1,8 +1,9 @@
 """A split's conversations as a data set: a cached table, or a stream that gives the same rows."""
 
 import json
+import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 
@@ -13,8 +14,8 @@ from transformers import PreTrainedTokenizerBase as Tokenizer
 from utils_common import Cache, TrainingArguments, UserError, anatomy, lengths
 from utils_common.batching.streams import ResumableStream, Work
 from utils_common.collate import IGNORE
-from utils_common.console import log
-from utils_common.data.cells import Row, as_number
+from utils_common.console import first_few, log
+from utils_common.data.cells import Row, as_number, parsed
 from utils_common.data.rows import NOTE, Rows, digest
 from utils_common.data.text_files import BadRow, BadRows
 from utils_common.task.rows import COUNT, TEXT
@@ -23,7 +24,7 @@ from ..blocks import shuffle_seed, token_features
 from ..configs import choose_block_size
 from ..flags import ClmDataArguments
 from ..packing import UNIT
-from .layouts import Conversations, answer_places
+from .layouts import OPTIONS, Conversations, answer_places
 from .targets import NEEDS_TEMPLATE, Chat, choose_template
 
 LONGEST_BY_DEFAULT = 4096
@@ -45,7 +46,26 @@ def make_chat(
         raise UserError(NEEDS_TEMPLATE)
     if not tokenizer.chat_template:
         log.info("With no chat template, a row is its prompt, its completion and end-of-text.")
-    return Chat(tokenizer, bool(tokenizer.chat_template), data_args.train_on_inputs)
+    if not isinstance(options := parsed(data_args.chat_template_kwargs or {}), dict):
+        raise UserError("--chat_template_kwargs takes a JSON object, such as '{\"enable_thinking\": false}'.")
+    if idle := _unknown_to(tokenizer, options):
+        raise UserError(
+            f"--chat_template_kwargs would do nothing: the chat template has no {first_few(idle)}."
+        )
+    for corpus in chats.values():
+        if idle := _unknown_to(tokenizer, corpus.template_keys):
+            log.info(
+                f"{corpus.source.name}: keys that the chat template does not use: {first_few(idle, 100)}"
+            )
+    return Chat(tokenizer, bool(tokenizer.chat_template), data_args.train_on_inputs, options)
+
+
+def _unknown_to(tokenizer: Tokenizer, names: Iterable[str]) -> list[str]:
+    """The names that no expression of the chat template has."""
+    sources = tokenizer.chat_template or ""
+    source = "".join(sources.values()) if isinstance(sources, dict) else sources
+    words = set(re.findall(r"\w+", " ".join(re.findall(r"\{[{%].*?[%}]\}", source, re.DOTALL))))
+    return [name for name in names if name not in words]
 
 
 def make_chat_rows(
@@ -118,11 +138,12 @@ class _Encoder:
 
     def _sequences(self, row: Row, lost: Counter[str]) -> list[dict]:
         cells = self.edit(row.cells)
+        chat = self.chat.with_options(cells.get(OPTIONS))
         try:
-            question = self._question(cells) if self.generates else None
+            question = self._question(cells, chat) | {"kept": row.kept} if self.generates else None
             if question and self.corpus.is_test:
                 return [{"input_ids": question["ids"], QUESTION: json.dumps(question)}]
-            whole = self.chat.encode(cells["messages"], cells["tools"])
+            whole = chat.encode(cells["messages"], cells["tools"])
         except BadRow as error:
             raise BadRow(f"{row.place}: {error}") from None
         kept: list[dict] = [{name: values[: self.size] for name, values in one.items()} for one in whole]
@@ -138,17 +159,16 @@ class _Encoder:
             sequence |= {QUESTION: json.dumps(question) if sequence is kept[0] else ""} if question else {}
         return kept
 
-    def _question(self, cells: dict) -> dict:
+    def _question(self, cells: dict, chat: Chat) -> dict:
         """The conversation up to its last answer, which is the reference."""
         messages, tools, reference = cells["messages"], cells["tools"], None
         answers = answer_places(messages)
         if answers and (answers[-1] == len(messages) - 1 or not self.corpus.is_test):
             messages, answer = messages[: answers[-1]], messages[answers[-1]]
             reference = answer["content"] if answer["content"].strip() else None
-            if "tool_calls" in answer and self.chat.template:  # as a generation would be decoded
-                written = self.chat.tokenizer.encode(self.chat.template.turn([*messages, answer], tools)[1])
-                reference = self.chat.as_text(written)
-        ids = self.chat.prompt_ids(messages, tools)
+            if "tool_calls" in answer and chat.template:
+                reference = chat.as_generated(chat.template.turn([*messages, answer], tools)[1])
+        ids = chat.prompt_ids(messages, tools)
         if self.positions and len(ids) >= self.positions:
             raise BadRow(f"the prompt has {len(ids):,} tokens, and fills all {self.positions:,} positions.")
         prompt = messages[0]["content"] if len(messages) == 1 else messages

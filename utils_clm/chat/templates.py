@@ -1,6 +1,8 @@
 """What a chat template makes of a turn: the prompt that the model is served, and what it must write."""
 
+import inspect
 import re
+from bisect import bisect_left
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -21,6 +23,7 @@ DATE = datetime(2025, 1, 1)  # for templates that insert today's, which would ch
 MARK = "Zq{}qZ"  # text that no template holds or changes
 ASKED: list[Message] = [{"role": "user", "content": "Hello."}]
 NO_THOUGHT = "<think>\n\n</think>\n\n"
+RESERVED = {*inspect.signature(Tokenizer.apply_chat_template).parameters, "messages"} - {"documents"}
 TAG = re.compile(r"\s*(<[^<>\s]+>|\[/?[A-Z_]+\])")
 
 
@@ -29,6 +32,7 @@ class Template:
     """The tokenizer's own. A fault that lies in one conversation is a `BadRow`, with no place yet."""
 
     tokenizer: Tokenizer
+    options: dict = field(default_factory=dict)  # its own variables
     opening: str = field(init=False)  # of each answer, if the generation prompt opens a thought
     lead: str = field(init=False)  # between the generation prompt and an answer's text
     end: str = field(init=False)  # the token that ends a turn
@@ -36,6 +40,10 @@ class Template:
 
     def __post_init__(self) -> None:
         self._checked: set[str] = set()
+        if taken := RESERVED.intersection(self.options):
+            raise UserError(
+                f"chat_template_kwargs cannot set {min(taken)}, which is no variable of a template."
+            )
         try:
             prompt = self.prompt(ASKED, None)
             self.opening = NO_THOUGHT if prompt.rstrip().endswith("<think>") else ""
@@ -60,6 +68,7 @@ class Template:
         try:
             source = _dated(self.tokenizer.get_chat_template(tools=tools))
             options = {"tokenize": False, "chat_template": source, "strftime_now": None, **options}
+            options = self.options | options
             return self.tokenizer.apply_chat_template(messages, tools, **options)
         except (jinja2.TemplateError, TypeError, ValueError) as error:
             raise BadRow(f"the chat template fails: {str(error).rstrip('.')}.") from None
@@ -92,7 +101,7 @@ class Template:
         return {self.end}
 
     def require_whole(self, messages: list[Message], tools: list | None) -> None:
-        """Each part must show in the first text that holds it. Later ones may leave out old reasoning."""
+        """Each part must show in the last text or, as old reasoning may be left out, in its own turn's."""
         parts: dict[str, tuple[int, str]] = {}
         marks = (MARK.format(number) for number in count())
 
@@ -105,13 +114,20 @@ class Template:
         if (shape := str([message["role"] for message in messages]) + str(parts)) in self._checked:
             return
         answers = [place for place, one in enumerate(messages) if place and one["role"] == "assistant"]
-        texts = {place: "".join(self.turn(marked[: place + 1], named or None)) for place in answers}
-        if messages[-1]["role"] != "assistant":
-            texts[len(messages)] = self.prompt(marked, named or None)
+        ends = answers if messages[-1]["role"] == "assistant" else [*answers, len(messages)]
+
+        @cache
+        def marks_up_to(end: int) -> set[str]:
+            is_prompt, tools = end == len(messages), named or None
+            text = self.prompt(marked, tools) if is_prompt else "".join(self.turn(marked[: end + 1], tools))
+            return set(re.findall(MARK.format(r"\d+"), text))
+
+        # The last text nearly always has them all, which spares a rendering for each turn.
+        lacking = (made for made in parts if ends and made not in marks_up_to(ends[-1]))
         dropped = [
-            what
-            for made, (place, what) in parts.items()
-            if made not in next((text for answer, text in texts.items() if answer >= place), made)
+            parts[made][1]
+            for made in lacking
+            if made not in marks_up_to(ends[bisect_left(ends, parts[made][0])])
         ]
         if dropped:
             raise BadRow(

@@ -37,7 +37,7 @@ def _our_code() -> list[str]:
 
 def _describe(value: object) -> object:
     if isinstance(value, Source):
-        return [value.name, value.digest, value.layout]
+        return [value.name, value.digest, value.layout, list(map(str, value.paths))]
     if isinstance(value, datasets.Dataset):
         # The fingerprint that `datasets` gives a changed table can stay the same when its rows do not.
         fingerprint = private.fingerprint(value)

@@ -52,12 +52,20 @@ def parsed(value: object) -> object:
     return value
 
 
+class Unshown(str):
+    """A spreadsheet's bare value, in a format that we cannot show. It is refused if it is used."""
+
+    cause: str
+
+
 @dataclass
 class Row:
     place: str  # such as "train.csv, line 5"
     cells: dict[str, Any]
     number: int = 0  # its place among the rows, from 0, with the bad and the empty ones
     line: int | None = None  # where it starts, in a file that has lines
+    file: str = ""
+    kept: str | None = None  # what its prediction repeats of it, as JSON
 
     @property
     def line_or_place(self) -> int:
@@ -74,6 +82,8 @@ class Row:
         if column not in self.cells:
             raise self.bad(f"there is no {column!r} among its columns ({', '.join(self.cells)})")
         value = self.cells[column]
+        if isinstance(value, Unshown):
+            raise self.bad(value.cause)
         if is_blank(value):
             if may_be_blank:
                 return value if isinstance(value, str) else ""

@@ -29,6 +29,10 @@ class Layout:
     column_names: tuple[str, ...] | None = None
     quotechar: str | None = None  # "" where quotes are just text
     sheet: str | None = None
+    id_column: str | None = None
+    kept_columns: tuple[str, ...] = ()  # they go into the prediction files
+    ignored_marks: tuple[str, ...] = ()
+    drops_rejected: bool = False
 
 
 def read_csv(path: Path, layout: Layout, known: Collection[str], bad_rows: BadRows) -> Iterator[Row]:
@@ -50,6 +54,8 @@ def read_csv(path: Path, layout: Layout, known: Collection[str], bad_rows: BadRo
         if any(line.strip(f"{delimiter} \n") for line in top[:header]):
             log.info(f"{path}: the header is line {header + 1}; what is above it is taken for a title.")
     names = checked_names(path, names)
+    if kind_of(path) == ".txt" and len(names) == 1 and not layout.column_names and names[0] not in known:
+        raise UserError(f"{path} seems to have no header. For a text on each line, give --column_names text.")
 
     def records(quotechar: str) -> Records:
         return _records(path, layout.encoding, start, delimiter, quotechar, spaced)
@@ -77,6 +83,7 @@ def table_rows(
 ) -> Iterator[Row]:
     # An index column, as pandas writes it, has no name.
     kept = {name: place for place, name in enumerate(names) if name and not name.startswith("unnamed:")}
+    nameless = [place for place in range(1, len(names)) if place not in kept.values()]
     empty, file = 0, str(path)
     for number, (line, cells) in enumerate(records):
         if isinstance(cells, list) and _is_empty(cells) and not (len(names) == 1 and cells == [""]):
@@ -89,6 +96,7 @@ def table_rows(
             bad_rows.report(BadRow(f"{file}, line {line}: {fault}"))
         else:
             row = {name: cells[place] for name, place in kept.items()}
+            bad_rows.unread.update(f"column {n + 1}, which has no name" for n in nameless if cells[n].strip())
             yield Row(f"{file}, line {line}", row, number, line)
 
 

@@ -22,7 +22,7 @@ def read_json(path: Path, encoding: str, bad_rows: BadRows) -> Iterator[Row]:
         return
     text = _read_whole(path, encoding)
     try:
-        records = _records(_parse(text, path, 1)) if text.strip() else []
+        records = _records(_parse(text, path, 1), bad_rows.unread) if text.strip() else []
     except BadRow as error:  # the whole file is one value, so there is nothing to skip to
         raise UserError(str(error)) from None
     for number, record in enumerate(records):
@@ -80,13 +80,14 @@ def _parse(text: str, path: Path, first_line: int) -> object:
     raise too_deep
 
 
-def _records(value: object) -> list:
+def _records(value: object, unread: set[str]) -> list:
     if not isinstance(value, dict):
         return value if isinstance(value, list) else [value]
     data = as_row("", value).cells.get("data")
     if isinstance(data, list) and isinstance(value.get("columns"), list):  # pandas, orient="split"
         return [dict(zip(value["columns"], row, strict=False)) for row in data]
     if isinstance(data, list):
+        unread.update(f"the key {key!r}" for key in value if column_key(key) != "data")
         return data
     columns = list(value.values())
     if columns and all(isinstance(column, dict) and column.keys() == columns[0].keys() for column in columns):

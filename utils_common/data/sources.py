@@ -3,7 +3,7 @@
 import copy
 import json
 import os
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -17,14 +17,15 @@ import pyarrow.parquet as pq
 
 from .. import private
 from ..arguments import TrainingArguments
-from ..console import log
+from ..console import first_few, log
 from ..errors import UserError
 from ..flags import DataArguments, ModelArguments, split_commas
 from . import rows, splits
 from .cells import Row, column_key
 from .csv_files import Layout, read_csv
 from .excel_files import read_excel
-from .folders import files_by_split
+from .fasttext_files import is_fasttext, read_fasttext
+from .folders import expand, files_by_split
 from .json_files import as_row, read_json
 from .rows import Rows
 from .text_files import BadRows, kind_of, read_lines
@@ -91,9 +92,9 @@ class Source:
             yield from _numbered(self.name, self.dataset)
         following = 0
         for path in self.paths:
-            before = following  # the rows of a split are numbered through all its files
+            before, file = following, str(path)  # the rows of a split are numbered through all its files
             for row in self._while_unchanged(path, self._read(path, known, bad_rows)):
-                row.number += before
+                row.number, row.file = row.number + before, file
                 following = row.number + 1
                 yield row
 
@@ -109,6 +110,9 @@ class Source:
             return _read_parquet(path)
         if kind_of(path) == ".xlsx":
             return read_excel(path, self.layout, known, bad_rows)
+        is_table = kind_of(path) == ".csv" or self.layout.delimiter or self.layout.column_names
+        if not is_table and is_fasttext(path, self.layout.encoding):
+            return read_fasttext(path, self.layout.encoding)
         if kind_of(path) in TABLES or self.layout.delimiter or kind_of(path) == ".txt":
             return read_csv(path, self.layout, known, bad_rows)
         raise UserError(
@@ -163,22 +167,23 @@ def layout_of(data_args: DataArguments) -> Layout:
     if quotechar and (len(quotechar) != 1 or quotechar.isspace() or quotechar in (delimiter or ",;|")):
         raise UserError("--quotechar takes one character that is no delimiter, or `none`.")
     names = tuple(split_commas(data_args.column_names) or ()) or None
-    return Layout(data_args.encoding, delimiter, names, quotechar, data_args.sheet_name)
+    carried = data_args.id_column_name, tuple(split_commas(data_args.keep_columns) or ())
+    marks = tuple(map(column_key, split_commas(data_args.ignore_marks) or ())), data_args.drop_rejected_rows
+    return Layout(data_args.encoding, delimiter, names, quotechar, data_args.sheet_name, *carried, *marks)
 
 
-def file_source(name: str | Path, layout: Layout) -> Source:
-    path = Path(name).expanduser()
-    if (path / "state.json").is_file():  # a folder from Dataset.save_to_disk
-        return _saved_source(path)
-    if not path.is_file():
-        hint = " Give a folder as --dataset_name." if path.is_dir() else ""
-        raise UserError(f"There is no file {path}.{hint}")
-    return Source(str(path), [path], layout)
+def file_source(given: str | Path | Sequence[str], layout: Layout) -> Source:
+    """One split, from one path or glob or from several."""
+    words = [Path(word).expanduser() for word in ([given] if isinstance(given, str | Path) else given)]
+    if len(words) == 1 and (words[0] / "state.json").is_file():  # a folder from Dataset.save_to_disk
+        return _saved_source(words[0], layout)
+    paths = expand(words)
+    name = str(paths[0]) if len(paths) == 1 else f"{paths[0]} and {len(paths) - 1:,} more"
+    return Source(name, paths, layout)
 
 
-def _saved_source(folder: Path) -> Source:
-    dataset = datasets.load_from_disk(folder)
-    source = Source(str(folder), dataset=dataset)
+def _saved_source(folder: Path, layout: Layout) -> Source:
+    source = Source(str(folder), layout=layout, dataset=datasets.load_from_disk(folder))
     source.digest = rows.digest([rows.file_digest(path) for path in sorted(folder.glob("data-*.arrow"))])
     return source
 
@@ -190,22 +195,24 @@ def open_dataset(
     name, config = hub_name(str(data_args.dataset_name)), data_args.dataset_config_name
     if name != data_args.dataset_name and Path(short := str(data_args.dataset_name)).is_dir():
         log.warning(f"{short} means {name} on the hub. For the folder of that name, write ./{short}.")
-    folder = Path(name).expanduser()
+    folder, layout = Path(name).expanduser(), layout_of(data_args)
     if (folder / "dataset_dict.json").is_file():
         names = json.loads((folder / "dataset_dict.json").read_bytes())["splits"]
-        return {split: _saved_source(folder / split) for split in names}
+        return {split: _saved_source(folder / split, layout) for split in names}
     if (folder / "state.json").is_file():
-        return {"train": _saved_source(folder)}
+        return {"train": _saved_source(folder, layout)}
     try:
         if folder.is_dir():  # `datasets` says which files make a split; our reader keeps their cells as text
-            found, layout = files_by_split(folder, config, model_args.cache_dir), layout_of(data_args)
+            found = files_by_split(folder, config, model_args.cache_dir)
             return {split: Source(f"{name} ({split})", paths, layout) for split, paths in found.items()}
         commit = _commit(name, data_args.dataset_revision, model_args.token)
         options = {"cache_dir": model_args.cache_dir, "token": model_args.token, "streaming": streaming}
         parts = datasets.load_dataset(name, config, revision=commit or data_args.dataset_revision, **options)
+    except UserError:
+        raise
     except (OSError, ValueError) as error:
         raise UserError(f"Cannot load the data set {name}: {error}") from None
-    return {split: Source(f"{name} ({split})", dataset=parts[split], commit=commit) for split in parts}
+    return {split: Source(f"{name} ({split})", [], layout, parts[split], commit) for split in parts}
 
 
 def hub_name(name: str) -> str:
@@ -230,8 +237,8 @@ def may_be_held_out(data_args: DataArguments, args: TrainingArguments) -> list[s
 
 def find_source(split: str, data_args: DataArguments, dataset: dict[str, Source]) -> Source | None:
     """A file named for the split comes before the data set's own."""
-    if path := getattr(data_args, f"{split}_file"):
-        return file_source(path, layout_of(data_args))
+    if words := data_args.files[split]:
+        return file_source(words, layout_of(data_args))
     name = getattr(data_args, f"{split}_split_name")
     if name and name not in dataset:
         raise UserError(f"--{split}_split_name: there is no split {name} (there is: {', '.join(dataset)}).")
@@ -244,8 +251,8 @@ def find_sources(
     """The source of each split that this run needs, and of no other."""
     sources: dict[str, Source] = {}
     for split in wanted_splits(args):
-        if split == "validation" and len(data_args.validation_files) > 1:
-            named = splits.name_each(data_args.validation_files)
+        if split == "validation" and len(data_args.files[split]) > 1:
+            named = splits.name_each(data_args.files[split])
             sources |= {name: file_source(path, layout_of(data_args)) for name, path in named.items()}
         elif source := find_source(split, data_args, dataset):
             sources[split] = source
@@ -255,6 +262,17 @@ def find_sources(
     for split, source in sources.items():
         source.record(split, args)
     return sources
+
+
+def name_unused(data_args: DataArguments, dataset: dict[str, Source], used: dict[str, Source]) -> None:
+    """Log the files and splits that were given, and that this run has no use for."""
+    phases, read = set(map(splits.phase_of, used)), {path for one in used.values() for path in one.paths}
+    for split, words in data_args.files.items():
+        if words and splits.phase_of(split) not in phases and not read.issuperset(map(Path, words)):
+            log.info(f"Not used without --do_{splits.phase_of(split)}: {first_few(words, len(words))}")
+    for split, source in dataset.items():
+        if not any(source is one for one in used.values()):
+            log.info(f"Not used: the split {split}" + "".join(f", {path}" for path in source.paths))
 
 
 def row_limit(split: str, data_args: DataArguments) -> int | None:

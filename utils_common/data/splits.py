@@ -11,6 +11,7 @@ import xxhash
 
 from ..errors import UserError
 from .rows import Rows
+from .text_files import unpacked_name
 
 PHASES = {"train": "train", "validation": "eval", "test": "predict"}
 
@@ -35,7 +36,7 @@ def named(split: str, name: str) -> str:
 
 
 def name_each(paths: Sequence[str]) -> dict[str, str]:
-    stems = [re.sub(r"[^\w-]", "_", Path(Path(path).name.removesuffix(".gz")).stem) for path in paths]
+    stems = [re.sub(r"[^\w-]", "_", unpacked_name(Path(path)).stem) for path in paths]
     if len(set(stems)) < len(stems):
         raise UserError("--validation_file: each file is scored under its own name, and two have the same.")
     return {f"validation:{stem}": path for stem, path in zip(stems, paths, strict=True)}

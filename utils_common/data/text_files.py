@@ -1,16 +1,18 @@
 """Lines of a text file, the limits on them, and what happens to a bad row."""
 
-import gzip
-import zlib
+import io
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TextIO
+
+from fsspec.compression import compr
 
 from ..errors import UserError
 
 MAX_ROW_CHARACTERS = 10_000_000
+COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".bz2": "bz2", ".xz": "xz"}
 
 
 class BadRow(UserError):
@@ -25,6 +27,7 @@ class BadRows:
     count: int = 0
     first: str = ""
     empty: int = 0  # rows with nothing in them, which are passed over
+    unread: set[str] = field(default_factory=set)  # parts of a file that reach no row
 
     def report(self, error: BadRow) -> None:
         if not self.skip:
@@ -44,15 +47,19 @@ class BadRows:
         return [f"Skipped {self.count:,} bad rows. The first: {self.first}"] if self.count else []
 
 
+def unpacked_name(path: Path) -> Path:
+    return Path(path.stem if path.suffix.lower() in COMPRESSIONS else path.name)
+
+
 def kind_of(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+    return unpacked_name(path).suffix.lower()
 
 
 @contextmanager
 def open_text(path: Path, encoding: str) -> Iterator[TextIO]:
-    opener = gzip.open if path.suffix.lower() == ".gz" else open
+    unpack = compr[COMPRESSIONS.get(path.suffix.lower())]
     try:
-        with opener(path, "rt", encoding=encoding) as file:
+        with path.open("rb") as raw, io.TextIOWrapper(unpack(raw, mode="rb"), encoding) as file:
             yield file
     except UnicodeError:
         raise UserError(
@@ -61,7 +68,9 @@ def open_text(path: Path, encoding: str) -> Iterator[TextIO]:
         ) from None
     except LookupError:
         raise UserError(f"--encoding: there is no encoding called {encoding}.") from None
-    except (OSError, EOFError, zlib.error) as error:
+    except UserError:
+        raise
+    except Exception as error:  # each decompressor has errors of its own
         raise UserError(f"{path} cannot be read: {error}") from None
 
 

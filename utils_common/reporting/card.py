@@ -104,7 +104,7 @@ def _data(flags: Mapping, given: Mapping, split: str) -> tuple[str | None, str]:
     if paths := _listed(flags.get(f"{split}_file")):
         return None, ", ".join(Path(path).name for path in paths)
     if split == "validation" and flags.get("train_file") and not (dataset or task):
-        return None, f"a held-out part of {Path(flags['train_file']).name}"
+        return None, f"a held-out part of {_data(flags, given, 'train')[1]}"
     if (dataset := sources.hub_name(dataset or ("glue" if task else ""))) and not is_local(dataset):
         return dataset, f"{dataset} ({config})" if config else dataset
     return None, Path(dataset).name or "not named"

@@ -46,7 +46,10 @@ def to_json(sets: list[Evidence]) -> str:
         kind = {"kind": type(value).__name__} if isinstance(value, Measure) else {}
         return kind | {field.name: getattr(value, field.name) for field in fields(value)}
 
-    return json.dumps({"format": FORMAT, "sets": sets}, ensure_ascii=False, default=plain) + "\n"
+    return (
+        files.valid_json(json.dumps({"format": FORMAT, "sets": sets}, ensure_ascii=False, default=plain))
+        + "\n"
+    )
 
 
 def read(folder: Path) -> list[Evidence]:

@@ -1,6 +1,7 @@
 """Scores that are no mean, as functions of how often each row counts. That is what a bootstrap needs."""
 
 from collections.abc import Callable
+from itertools import chain
 
 import numpy as np
 from scipy import sparse
@@ -14,9 +15,8 @@ def of_classes(true_ids: list, said_ids: list, classes: int, are_tags: bool, pos
     """The scores of a classifier, from a list of class ids for each row. `f1` is the `positive` class's."""
 
     def by_class(column: list[list[int]]) -> sparse.csr_array:
-        pairs = [(one, row) for row, ids in enumerate(column) for one in ids]
-        places = np.array(pairs, dtype=int).reshape(-1, 2)
-        return sparse.csr_array((np.ones(len(places)), places.T), shape=(classes, len(column)))
+        ids, ends = np.fromiter(chain.from_iterable(column), np.int32), np.cumsum([0, *map(len, column)])
+        return sparse.csc_array((np.ones(len(ids), np.int8), ids, ends), (classes, len(column))).tocsr()
 
     true, said = by_class(true_ids), by_class(said_ids)
     hits, either = true.multiply(said).tocsr(), true + said

@@ -6,6 +6,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
 
 import transformers
@@ -147,8 +148,7 @@ class OutputFolder:
     def write_state(self, state: transformers.TrainerState) -> None:
         if ranks.rank() == 0:
             lock.hold(self.path)
-            with owned.new_files(self.path, "trainer_state.json") as stage:
-                state.save_to_json(str(stage / "trainer_state.json"))
+            owned.write_text(self.path, "trainer_state.json", files.to_json(asdict(state)))
 
     def write_results(self, split: str, metrics: dict[str, object], combined: bool) -> None:
         self.results |= metrics

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Collection, Iterator
@@ -17,7 +18,15 @@ PARTIAL = ".partial-"
 
 
 def to_json(value: object) -> str:
-    return json.dumps(value, indent=2, ensure_ascii=False, default=str) + "\n"
+    return valid_json(json.dumps(value, indent=2, ensure_ascii=False, default=str)) + "\n"
+
+
+def valid_json(text: str) -> str:
+    """Replace what Python writes and JSON lacks: NaN by null, and Infinity by a number that reads as it."""
+    words = {"NaN": "null", "Infinity": "1e999"}
+    if not any(word in text for word in words):
+        return text
+    return re.sub(r'"(?:[^"\\]++|\\.)*+"|NaN|Infinity', lambda found: words.get(found[0], found[0]), text)
 
 
 def read_json(path: Path, required: Collection[str] = ()) -> dict:

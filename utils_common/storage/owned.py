@@ -78,7 +78,7 @@ def new_files(folder: Path, name: str, in_the_way: Collection[Path] = ()) -> Ite
 def write_text(folder: Path, name: str, text: str) -> None:
     with new_files(folder, name) as stage:
         (stage / name).parent.mkdir(parents=True, exist_ok=True)
-        (stage / name).write_text(text, encoding="utf-8")
+        (stage / name).write_text(text, "utf-8", "backslashreplace")  # half of an escape pair stays one
 
 
 def set_aside(

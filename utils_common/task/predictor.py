@@ -13,7 +13,7 @@ from ..batching import batches
 from ..collate import PER_TOKEN, Inputs, PadCollator, to_device, trim
 from ..data import user_columns
 from ..data.rows import NOTE
-from ..data.sources import Source
+from ..data.sources import Source, layout_of
 from ..data.user_columns import PACKED, Batch
 from ..flags import ModelArguments, PaddedDataArguments
 from ..roles import roles_in
@@ -38,7 +38,9 @@ class Predictor:
             raise TypeError(f"There is no flag {min(unknown)!r}.")
         self.taken = saved.keys() - flags.keys()
         flags |= {
-            name: [one] for name, one in flags.items() if name.endswith("_names") and isinstance(one, str)
+            name: [one]
+            for name, one in flags.items()
+            if name.endswith(("_names", "_columns", "_marks")) and isinstance(one, str)
         }
         flags = saved | flags | {"model_name_or_path": str(folder)}
         model_args = ModelArguments(**{name: flags[name] for name in known[0] & flags.keys()})
@@ -66,7 +68,7 @@ class Predictor:
         if isinstance(rows, Mapping | str):
             raise TypeError("Give a list of rows, each a dictionary.")
         listed = [dict(row) if isinstance(row, Mapping) else row for row in rows]
-        return self.predict(Source("the rows", dataset=listed)) if listed else []
+        return self.predict(Source("the rows", [], layout_of(self.data_args), listed)) if listed else []
 
     @staticmethod
     def as_batch(rows: Sequence[dict], *labels: str) -> Batch:

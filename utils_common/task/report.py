@@ -12,6 +12,7 @@ from ..data import splits
 from ..data.rows import Rows
 from ..reporting.board import tag_of
 from ..reporting.evidence import Evidence
+from ..storage.files import valid_json
 from ..training.trainer import Trainer
 
 MISTAKES_SHOWN = 20
@@ -55,7 +56,7 @@ def write(trainer: Trainer, split: str, outcome: Outcome, metrics: Mapping[str, 
             json.dumps(row, ensure_ascii=False, default=methodcaller("tolist")) + "\n"
             for row in outcome.predictions
         )
-        folder.write_text(f"{splits.named(split, 'predictions')}.jsonl", "".join(lines))
+        folder.write_text(f"{splits.named(split, 'predictions')}.jsonl", valid_json("".join(lines)))
     for name, content in outcome.files.items():
         folder.write_text(name, content) if isinstance(content, str) else folder.write_json(name, content)
     for name, (header, *rows) in outcome.tables.items():

@@ -10,7 +10,8 @@ from transformers import EvalPrediction
 from transformers.trainer_utils import PredictionOutput
 
 from ..data import user_columns
-from ..data.cells import Row
+from ..data.account import Account
+from ..data.cells import Row, column_key
 from ..data.sources import Source
 from ..data.splits import row_key
 from ..data.text_files import BadRows
@@ -18,7 +19,7 @@ from ..reporting.evidence import Evidence
 from ..reporting.intervals import Measure, values_of
 from . import splits
 from .report import Outcome, report, worst_rows
-from .rows import COMMON_COLUMNS, LINE, rows_behind
+from .rows import COMMON_COLUMNS, KEPT, LINE, rows_behind, with_kept_columns
 from .task import Features, Task
 
 
@@ -98,13 +99,29 @@ class RowTask(Task):
             del columns["label"]
         lines = [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
         if true is None:
-            return Outcome(lines)
+            return Outcome(with_kept_columns(lines, table))
         keys = [row_key(self._key(row), row[self.label_column]) for row in table]
         errors = [int(line["prediction"] != line["label"]) for line in lines]
         rows = {"key": keys, "id": columns["id"], "score": errors, "output": said}
         mistakes = [list(columns), *(list(lines[row].values()) for row in worst_rows(errors))]
         evidence = Evidence(self.name, rows, "error", self.measures(said, true))
-        return Outcome(lines, evidence, tables={"mistakes": mistakes})
+        return Outcome(with_kept_columns(lines, table), evidence, tables={"mistakes": mistakes})
+
+
+class _Watched(dict):
+    """A row's cells, which tell the account which of them `read_row` takes."""
+
+    def __init__(self, cells: dict, used: set) -> None:
+        super().__init__(cells)
+        self.used = used
+
+    def __getitem__(self, name: str) -> Any:
+        self.used.add(name)
+        return super().__getitem__(name)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        self.used.add(name)
+        return super().get(name, default)
 
 
 def _read(
@@ -112,15 +129,23 @@ def _read(
 ) -> Iterator[dict]:
     """Read the whole file whatever the limit, because the labels must not depend on the size of a sample."""
     bad_rows, classes = BadRows(skip), source.class_names(label)
+    account, id_column = (
+        Account(source, bad_rows, split == "test"),
+        column_key(source.layout.id_column or "id"),
+    )
 
     def named(cell: Any) -> Any:  # a data set's class ids, of which -1 is none
         return list(map(named, cell)) if isinstance(cell, list) else dict(enumerate(classes or ())).get(cell)
 
-    for row in source.rows([*given["names"], "id"], bad_rows):
+    known = [*given["names"], id_column]
+    for row in account.rows(source.rows(known, bad_rows), known):
         with bad_rows:
-            row.cells |= {label: named(row.cells[label])} if classes else {}
-            cells = read_row(row) | {"id": row.id_in(), LINE: row.line_or_place}
+            row.cells = _Watched(
+                row.cells | ({label: named(row.cells[label])} if classes else {}), account.used
+            )
+            cells = read_row(row) | {"id": row.id_in(id_column), LINE: row.line_or_place}
             if cells[label] is None and split != "test":
                 raise row.bad(f"it has no {label!r} (rows with no label go in --test_file)")
-            yield cells | {user_columns.PACKED: user_columns.pack(row, {name: name for name in cells})}
-    notes += bad_rows.summary()
+            others = user_columns.pack(row, {name: name for name in cells})
+            yield cells | {user_columns.PACKED: others, KEPT: row.kept}
+    notes += account.summary()

@@ -1,15 +1,19 @@
 """From a table's rows to the model's features, and from those back to the rows."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import repeat
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from datasets import Dataset, Value
 from transformers import PreTrainedTokenizerBase as Tokenizer
 
 from .. import private
 from ..cache import Cache, token_type
 from ..console import log
+from ..data.account import with_kept
 from ..data.rows import NOTE, column
 from ..data.user_columns import PACKED, Batch
 from ..errors import UserError
@@ -17,7 +21,8 @@ from .splits import Tables
 
 TEXT, COUNT = Value("string"), Value("int64")
 LINE = "line in the file"
-COMMON_COLUMNS = {"id": TEXT, LINE: COUNT, PACKED: TEXT}  # of every task's tables
+KEPT = f"{NOTE}columns for its prediction"
+COMMON_COLUMNS = {"id": TEXT, LINE: COUNT, PACKED: TEXT, KEPT: TEXT}  # of every task's tables
 ROW = "row of the table"  # `tokenize` gets this column, and hands it back with the rows that it keeps
 
 
@@ -34,14 +39,22 @@ def make_features(
     settings |= {"tokenizer": tokenizer, "max_length": max_length, "labels": labels}
     features = {}
     for split, table in tables.items():
-        made = cache.map(_tokenized, table, tokenize=tokenize, settings=settings)
+        try:
+            made = cache.map(_tokenized, table, tokenize=tokenize, settings=settings, has_marks=True)
+        except _Fractions:
+            made = cache.map(_tokenized, table, tokenize=tokenize, settings=settings, has_marks=False)
         truncated = sum(made["truncated"][:])
         log.info(f"{split}: using {len(made):,} rows, {truncated:,} truncated to {max_length} tokens")
         features[split] = made.remove_columns("truncated").rename_column(ROW, _row_column(table))
     return features
 
 
-def _tokenized(batch: Batch, tokenize: Callable[..., Mapping], settings: dict) -> pa.Table:
+class _Fractions(Exception):
+    """Some row's list of labels holds more than zeros and ones."""
+
+
+def _tokenized(batch: Batch, tokenize: Callable[..., Mapping], settings: dict, has_marks: bool) -> pa.Table:
+    """With `has_marks`, labels that are a 0.0 or 1.0 for each of many tags are stored in two bytes each."""
     numbers = list(range(batch.start, batch.start + len(batch["id"])))
     given = {name: batch[name] for name in batch if not name.startswith(NOTE)}
     features = tokenize(Batch(given | {ROW: list(numbers)}), **settings)
@@ -54,7 +67,13 @@ def _tokenized(batch: Batch, tokenize: Callable[..., Mapping], settings: dict) -
         columns["truncated"] = [_width(row) >= settings["max_length"] for row in ids]
     # Without the column, as many rows as went in are taken to be in their order.
     columns.setdefault(ROW, numbers if len(ids) == len(numbers) else [None] * len(ids))
-    return compact_table(columns, settings["tokenizer"], **{ROW: pa.int64()})
+    table = compact_table(columns, settings["tokenizer"], **{ROW: pa.int64()})
+    if not has_marks or "labels" not in columns or table["labels"].type != pa.list_(pa.float64()):
+        return table
+    if not np.isin(pc.list_flatten(table["labels"]), (0, 1)).all():
+        raise _Fractions
+    marks = table["labels"].cast(pa.list_(pa.float16()))
+    return table.set_column(table.column_names.index("labels"), "labels", marks)
 
 
 def _width(ids: list) -> int:
@@ -90,6 +109,11 @@ def rows_behind(features: Dataset, tables: Tables, split: str | None = None) -> 
         "the column ROW, keep the columns that you did not add, add no features, and change no table after "
         "make_features."
     )
+
+
+def with_kept_columns(records: Iterable[dict], table: Dataset) -> Iterator[dict]:
+    """Add --keep_columns to the records of a table's rows."""
+    return map(with_kept, records, column(table, KEPT) or repeat(None))
 
 
 def check_features(features: Tables, tables: Tables) -> None:

@@ -33,6 +33,7 @@ def read_tables(
     """
     dataset = sources.open_dataset(data_args, model_args) if data_args.dataset_name else {}
     found = sources.find_sources(data_args, args, dataset, sources.may_be_held_out(data_args, args))
+    sources.name_unused(data_args, dataset, found)
     tables = {}
     for split, source in found.items():
         limit = None if split == "train" and holds_out(found, args) else sources.row_limit(split, data_args)

@@ -1,6 +1,7 @@
 """Saving a run and restoring it, and saving the finished model."""
 
 import tempfile
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -66,7 +67,7 @@ class Checkpointer:
                     model_files = self._write_model(stage, parts, tensors, original_names=False)
                     for name, value in objects.items():
                         checkpoints.save_object(value, stage / name)
-                    state.save_to_json(str(stage / STATE))
+                    (stage / STATE).write_text(files.to_json(asdict(state)), encoding="utf-8")
                 upload(path, model_files)
                 checkpoints.rotate(path.parent, self.args.save_total_limit, best_step(state))
         self.resumable_step = state.global_step if resumable else None

@@ -1,6 +1,7 @@
 """Greedy generation, in batches that are shared over the ranks and do not depend on their number."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,13 @@ from ..distributed import ranks
 from ..distributed.signals import StopRequest
 from ..storage import weights
 from .evaluation import until_stopped
+
+
+def decode_answer(tokenizer: Any, ids: list[int], stops: Collection[int]) -> tuple[str, bool]:
+    """The text before the first stop token, and whether there is one. Special tokens may be the answer."""
+    length = next((place for place, token in enumerate(ids) if token in stops), len(ids))
+    silent = {tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id}
+    return tokenizer.decode([token for token in ids[:length] if token not in silent]), length < len(ids)
 
 
 @dataclass
@@ -31,8 +39,10 @@ class Generator:
         mine: dict[int, tuple[str, bool]] = {}
         order, pads = batches.longest_first(list(map(len, prompts))), all(ranks.gather(self.takes_padding))
         positions = anatomy.position_limit(weights.core(model).config) or math.inf
-        # A row that may reach the model's last position has a limit of its own, and so goes alone.
-        alone = sum(not pads or len(prompt) + self.most > positions for prompt in prompts)
+        # A row that may reach the model's last position has a limit of its own, and so goes alone. So does
+        # one that would change the others' rotations.
+        shared = min(positions, anatomy.rope_switch(weights.core(model).config) or math.inf)
+        alone = sum(not pads or len(prompt) + self.most > shared for prompt in prompts)
         plan = [*batches.chunks(order[:alone], 1), *batches.chunks(order[alone:], self.args.eval_batch_size)]
         for numbers, _ in until_stopped(batches.deal(plan, ranks.rank(), ranks.world_size()), stop):
             texts = self._generate(model, [prompts[number] for number in numbers], positions)
@@ -62,8 +72,7 @@ class Generator:
         )
         texts = []
         for row in rows[:, width:].tolist():
-            length = next((place for place, token in enumerate(row) if token in stops), len(row))
-            text = tokenizer.decode(row[:length], skip_special_tokens=True)
+            text, has_stopped = decode_answer(tokenizer, row, stops)
             text, ended, _ = text.partition(spelt_out) if spelt_out else (text, "", "")
-            texts.append((text, length == len(row) and not ended))
+            texts.append((text, not (has_stopped or ended)))
         return texts

@@ -108,5 +108,7 @@ class Loaders:
             widths = batches.graph_widths(known, size if is_training else 1)
         else:
             widths = [limit >> halvings for halvings in reversed(range(batches.GRAPH_WIDTHS))]
+        if switch := self.passes.traits.longest_short_row:  # padding must not make a short row a long one
+            widths = sorted({*widths, switch})
         widths = [*(width for width in widths if width < limit), limit]
         return Buckets(widths, size, getattr(config, "pad_token_id", None) or 0)

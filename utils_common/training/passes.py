@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -28,7 +29,9 @@ class Passes:
     def choose(self, model: torch.nn.Module, may_be_flat: bool) -> None:
         """Take flat passes where the loss allows them and the model's probe passes."""
         # Each size of a flat pass would be a further graph.
-        may_be_flat &= self.traits == probes.Traits() and not self.records_graphs
+        may_be_flat &= (
+            replace(self.traits, longest_short_row=None) == probes.Traits() and not self.records_graphs
+        )
         self.is_flat = may_be_flat and probes.try_flat_passes(model)
         if not devices.is_cpu(self.device):
             if self.is_flat:

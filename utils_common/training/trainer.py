@@ -20,7 +20,7 @@ from transformers.trainer_utils import EvalLoopOutput, PredictionOutput, TrainOu
 from transformers.training_args import OptimizerNames
 from transformers.utils import can_return_loss, find_labels
 
-from .. import console, private, remembered
+from .. import anatomy, console, private, remembered
 from ..arguments import TrainingArguments
 from ..batching.loaders import EvalLoader, TrainLoader
 from ..collate import IGNORE, Inputs
@@ -96,7 +96,7 @@ class Trainer(transformers.Trainer):
         private.count_targets_with(self, self.divisor)
         inner = weights.core(self.model)
         if args.label_names is None:  # a wrapper's signature may hide them
-            self.label_names = find_labels(type(weights.unwrap(self.model))) or find_labels(type(inner))
+            self.label_names = find_labels(type(weights.unwrap(self.model))) or anatomy.label_names(inner)
         self.can_return_loss = can_return_loss(type(inner))
         names = {kind.__name__ for kind in type(inner).__mro__}
         self.predicts_next_token |= not names.isdisjoint(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values())

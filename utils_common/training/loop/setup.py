@@ -5,9 +5,10 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, cast
 
 import torch
+from transformers import PreTrainedModel
 from transformers.integrations.neftune import activate_neftune, deactivate_neftune
 
-from ... import devices, lora, private, remembered
+from ... import anatomy, devices, lora, private, remembered
 from ...collate import Inputs
 from ...data.rows import first_of
 from ...distributed import ranks
@@ -41,6 +42,8 @@ def adopt_model(trainer: "Trainer") -> None:
             loaded = getattr(tokenizer, remembered.AS_LOADED, {}).get("padding_side", side)
             if loaded != side and not probes.find_traits(model, loaded).takes_padding:
                 remembered.serve_on_own_side(tokenizer)
+        elif isinstance(inner := weights.core(model), PreTrainedModel):
+            passes.traits = probes.Traits(longest_short_row=anatomy.rope_switch(inner.config))
         passes.choose(model, may_be_flat=bool(trainer.claim("takes_flat_passes")))
     if args.torch_compile and not hasattr(model, private.COMPILED):
         model.compile(backend=args.torch_compile_backend, mode=args.torch_compile_mode)

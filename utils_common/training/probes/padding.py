@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 from transformers import PreTrainedModel
 
+from ... import anatomy
 from ...storage import weights
 from ..sparse_attention import sparse_parts
 from . import trial
@@ -21,6 +22,7 @@ class Traits:
     takes_batches: bool = True
     takes_padding: bool = True
     counted_token: int | None = None  # every row of a batch must hold it equally often
+    longest_short_row: int | None = None  # a longer row changes the shorter ones of its batch
 
     def can_share(self, rows: Sequence[Mapping]) -> bool:
         if self == Traits():
@@ -29,6 +31,13 @@ class Traits:
         if not self.takes_padding:
             is_padded = any(0 in row.get("attention_mask", ()) for row in rows)
             if is_padded or len(set(map(len, ids))) > 1:
+                return False
+        if (limit := self.longest_short_row) is not None:
+            sizes = (
+                sum(row["attention_mask"]) if "attention_mask" in row else len(row["input_ids"])
+                for row in rows
+            )
+            if len({size > limit for size in sizes}) > 1:
                 return False
         token = self.counted_token
         if token is not None and len({int((row == token).sum()) for row in ids}) > 1:
@@ -50,6 +59,7 @@ def find_traits(model: nn.Module, padding_side: str) -> Traits:
         return Traits(
             takes_padding=not sparse_parts(inner) and not _padding_matters(inner, row, padding_side),
             counted_token=end if end is not None and fails(inner, uneven) else None,
+            longest_short_row=anatomy.rope_switch(inner.config),
         )
 
 
