@@ -10,11 +10,23 @@ from typing import NamedTuple
 
 from utils_common.data import user_columns
 from utils_common.data.account import Account
+from utils_common.data.cells import Row, as_name, column_key, is_blank
 from utils_common.data.sources import Source
 from utils_common.data.splits import row_key
 from utils_common.data.text_files import BadRows
 
+from .packing import DOCUMENT
+
 PIECE_CHARACTERS = 1 << 16
+
+
+class Record(NamedTuple):
+    """What the report needs of a document or a conversation."""
+
+    number: int
+    key: str | None  # the same for its copies
+    names: dict  # its id and its line, or its file
+    kept: str | None = None
 
 
 class Piece(NamedTuple):
@@ -23,9 +35,10 @@ class Piece(NamedTuple):
     first: bool  # of its document
     last: bool
     others: str = "{}"  # the row's other columns, packed
+    document: int = 0  # its number in the split
 
     def as_row(self) -> dict[str, object]:
-        return dict(zip((*self._fields[:-1], user_columns.PACKED), self, strict=True))
+        return dict(zip((*self._fields[:-2], user_columns.PACKED, DOCUMENT), self, strict=True))
 
 
 @dataclass(frozen=True)
@@ -62,8 +75,20 @@ class Corpus:
             texts = (part for lines in self._chosen_lines(account) for part, _ in lines)
         else:
             documents = islice(self._documents(account), self.start, self.stop)
-            texts = (text for text, _ in documents)
+            texts = (text for text, *_ in documents)
         return (row_key(text) for text in texts if text.strip())
+
+    def records(self) -> Iterator[Record]:
+        """One for each document: a row, a text file, or a whole table of lines."""
+        if not self.rows_are_documents:
+            names = map(str, self.source.paths) if self.column is None else [self.source.name]
+            yield from (Record(n, None, {"id": str(n), "file": name}) for n, name in enumerate(names))
+            return
+        documents = self._documents(Account(self.source, BadRows(self.skip_bad_rows)))
+        for number, (text, _, row) in enumerate(islice(documents, self.start, self.stop)):
+            name = row.cells.get(column_key(self.source.layout.id_column or "id"))
+            name = str(row.number) if is_blank(name) else as_name(name)
+            yield Record(number, row_key(text), {"id": name, "line": row.line_or_place}, row.kept)
 
     def pieces(self, account: Account | None = None) -> Iterator[Piece]:
         account = account or Account(self.source, BadRows(self.skip_bad_rows))
@@ -71,15 +96,19 @@ class Corpus:
             return self._joined(self._chosen_lines(account))
         documents = islice(self._documents(account), self.start, self.stop)
         if not self.rows_are_documents:
-            return self._joined([((_as_line(text), 1) for text, _ in documents)])
-        return (piece._replace(others=others) for text, others in documents for piece in _cut([(text, 1)]))
+            return self._joined([((_as_line(text), 1) for text, *_ in documents)])
+        return (
+            piece._replace(others=others, document=number)
+            for number, (text, others, _) in enumerate(documents)
+            for piece in _cut([(text, 1)])
+        )
 
-    def _documents(self, account: Account) -> Iterator[tuple[str, str]]:
+    def _documents(self, account: Account) -> Iterator[tuple[str, str, Row]]:
         ours = {"text": self.column, "rows": None, "first": None, "last": None}
-        for row in account.rows(self.source.rows([str(self.column)], account.bad_rows), [self.column]):
+        for row in account.rows(self.source.rows([str(self.column)], account.bad_rows), [self.column, "id"]):
             with account.bad_rows:
                 text = row.text(str(self.column), may_be_blank=True)
-                yield text, user_columns.pack(row, ours)
+                yield text, user_columns.pack(row, ours), row
 
     def _chosen_lines(self, account: Account) -> Iterator[Iterator[tuple[str, int]]]:
         """For each text file, the parts of its lines, each with how many rows start in it."""
@@ -100,8 +129,8 @@ class Corpus:
         return map(chosen, map(str, self.source.paths), self.source.documents())
 
     def _joined(self, documents: Iterable[Iterable[tuple[str, int]]]) -> Iterator[Piece]:
-        for document in documents:
-            for piece in _cut(document):
+        for number, document in enumerate(documents):
+            for piece in (one._replace(document=number) for one in _cut(document)):
                 yield piece if self.keep_linebreaks else piece._replace(text=piece.text.replace("\n", " "))
 
 

@@ -1,5 +1,6 @@
 """The flags of run_clm.py."""
 
+import re
 from dataclasses import dataclass
 
 from utils_common import UserError
@@ -26,14 +27,19 @@ class ClmModelArguments(ModelArguments):
 
 @dataclass
 class ClmDataArguments(DataArguments):
-    block_size: int | None = flag(None, "Tokens in a block: 1024, or 4096 for chat.", saved=True, usual=True)
+    block_size: int | None = flag(
+        None, "Tokens in a block: 1024, or 4096 for chat.", saved=True, measures=True, usual=True
+    )
     eval_stride: int | None = flag(
-        None, "Score with windows that move by so many tokens.", decides=BY_METRIC, saved=True
+        None, "Score with windows that move by so many tokens.", decides=BY_METRIC, saved=True, measures=True
+    )
+    packing: bool = flag(
+        True, "Join documents into blocks, or else keep each apart.", saved=True, measures=True
     )
     streaming: bool = flag(False, "Read the data as it is needed. Training then needs --max_steps.")
     validation_split_percentage: float = flag(5, "With no validation data, hold out this share of the rows.")
     keep_linebreaks: bool = flag(
-        True, "Keep a text file's line breaks. Otherwise they become spaces.", saved=True
+        True, "Keep a text file's line breaks. Otherwise they become spaces.", saved=True, measures=True
     )
     text_column_name: str | None = flag(
         None, "A table's column of documents, if not `text` or the only one.", saved=True
@@ -50,9 +56,26 @@ class ClmDataArguments(DataArguments):
     chat_template: str | None = setting(None, "A Jinja file in place of the tokenizer's template, or `none`.")
     chat_template_kwargs: str | None = flag(None, 'For the template: {"enable_thinking": false}', saved=True)
     train_on_inputs: bool = flag(
-        False, "Score every token of a conversation, and not only the answers.", saved=True
+        False, "Score every token of a conversation, and not only the answers.", saved=True, measures=True
     )
     predict_with_generate: bool = flag(False, "Also generate and score the last answers.", decides=BY_METRIC)
     max_new_tokens: int = flag(
         256, "The most tokens of a generated answer.", decides=BY_METRIC, least=1, saved=True
     )
+    answer_pattern: str | None = flag(
+        None,
+        "A regular expression whose last match, or its group, is the answer.",
+        decides=BY_METRIC,
+        saved=True,
+        measures=True,
+    )
+    stop_strings: list[str] | None = flag(None, "Texts that end a generation.", decides=BY_METRIC, saved=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        try:
+            re.compile(self.answer_pattern or "")
+        except re.error as error:
+            raise UserError(f"--answer_pattern is not a regular expression: {error}.") from None
+        if "" in (self.stop_strings or ()):
+            raise UserError("--stop_strings takes no empty text.")

@@ -10,8 +10,19 @@ from utils_common.collate import IGNORE
 from utils_common.data.rows import NOTE
 
 UNIT, TOKEN_BYTES = f"{NOTE}unit of the text", f"{NOTE}bytes of each token"  # for intervals
+UNKNOWN = -1  # the document of a piece whose number a script has left out
 RUN_BYTES = 2048  # counted in bytes, so that any two tokenizers agree on the runs
-OUR_COLUMNS = {"ids", "bytes", "rows", "input_ids", "attention_mask", "token_type_ids", "offset_mapping"}
+DOCUMENT = f"{NOTE}number of the document"
+OUR_COLUMNS = {
+    "ids",
+    "bytes",
+    "rows",
+    "document",
+    "input_ids",
+    "attention_mask",
+    "token_type_ids",
+    "offset_mapping",
+}
 
 
 def tokenize_pieces(batch: dict, tokenizer: Tokenizer, rows_are_documents: bool, encoded: Mapping) -> dict:
@@ -24,7 +35,12 @@ def tokenize_pieces(batch: dict, tokenizer: Tokenizer, rows_are_documents: bool,
         raise UserError("Labels are made by the packing. To leave a token out, give it a weight of 0.")
     opening, closing = special_tokens(tokenizer, rows_are_documents)
     start, end = (tuple(tokenizer.convert_ids_to_tokens(ids)) for ids in (opening[:1], closing[-1:]))
-    columns: dict[str, list] = {"ids": [], "bytes": [], "rows": batch["rows"]}
+    columns: dict[str, list] = {
+        "ids": [],
+        "bytes": [],
+        "rows": batch["rows"],
+        "document": batch.get(DOCUMENT) or [UNKNOWN] * len(batch["rows"]),
+    }
     for number, text in enumerate(batch["text"]):
         ids = encoded["input_ids"][number]
         # A document that has its special tokens written out does not get them twice.
@@ -70,13 +86,16 @@ def _byte_counts(text: str, ends: np.ndarray) -> np.ndarray:
     return np.diff(byte_of_character[np.maximum.accumulate(ends)], prepend=0).astype(np.int32)
 
 
-def pack(pieces: Iterable, size: int, stride: int, by: str | None = None, skip: int = 0) -> Iterator[dict]:
+def pack(
+    pieces: Iterable, size: int, stride: int, by: str | None = None, skip: int = 0, apart: bool = False
+) -> Iterator[dict]:
     """Windows of `size` tokens that move by `stride`, down to the last short one.
 
     `labels` leaves out the tokens that an earlier window has scored. Each window also says how
     many bytes it scores and how many of the user's rows it is the first to reach. With `by`,
-    each token also tells its bytes and its unit: its `document`, or its `run` of text. The first `skip`
-    tokens are left out.
+    each token also tells its bytes, its document and its unit: that `document`, or its `run` of text.
+    The first `skip`
+    tokens are left out. With `apart`, no window holds two documents.
     """
     waiting: dict[str, np.ndarray] = {}  # a value for each token that is not behind us yet
     scored = rows = 0  # how many tokens at the front the last window covered
@@ -92,12 +111,20 @@ def pack(pieces: Iterable, size: int, stride: int, by: str | None = None, skip: 
         return {"input_ids": ids, "labels": labels, **counts, **front} | ({TOKEN_BYTES: sizes} if by else {})
 
     for piece in pieces:
+        if apart and piece["rows"] and len(piece["ids"]) and len(waiting.get("ids", ())):
+            yield window()
+            waiting, scored, rows = {}, 0, 0
         new = {name: np.asarray(piece[name], dtype=np.int32) for name in ("ids", "bytes")}
         new |= {name: np.asarray(piece[name], dtype=np.float32) for name in added_columns(piece)}
         if by:
             documents, ends = documents + piece["rows"], passed + new["bytes"].cumsum()
             runs = np.maximum(ends - 1, 0) // RUN_BYTES
-            new[UNIT] = np.full(len(ends), documents - 1) if by == "document" else runs
+            new[DOCUMENT] = np.full(len(ends), number := piece.get("document", UNKNOWN))
+            new[UNIT] = (
+                np.full(len(ends), documents - 1 if number == UNKNOWN else number)
+                if by == "document"
+                else runs
+            )
             passed += int(new["bytes"].sum())
         waiting = {name: np.concatenate([waiting.get(name, part[:0]), part]) for name, part in new.items()}
         rows += int(piece["rows"])

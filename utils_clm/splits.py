@@ -10,7 +10,7 @@ import datasets
 
 from utils_common import TrainingArguments, UserError
 from utils_common.cache import Cache
-from utils_common.console import log
+from utils_common.console import log, tell
 from utils_common.data import sources, splits
 from utils_common.data.account import Account
 from utils_common.data.cells import Row, column_key
@@ -56,6 +56,8 @@ def find_corpora(
     corpora = {}
     for split, source in found.items():
         corpus = _recognised(source, data_args, args.provenance.taken, is_test=split == "test")
+        for path in source.paths[1:] if not source.is_text else ():
+            _require_alike(corpus, Source(str(path), [path], source.layout), data_args, args, split)
         limit = sources.row_limit(split, data_args)
         corpus = _surveyed(corpus if holds_out else replace(corpus, stop=limit), cache)
         start, stop = 0, corpus.stop
@@ -104,6 +106,11 @@ def _recognised(source: Source, data_args: ClmDataArguments, taken: set[str], is
             raise UserError(
                 f"{source.name}: prompts go into a table with a `prompt` column, or one of `messages`."
             )
+        if not data_args.packing:
+            raise UserError(
+                f"--packing false keeps a table's rows apart, and {source.name} is plain text. Save it as "
+                "JSON Lines, with each document as a `text`."
+            )
         return Corpus(source, None, data_args.keep_linebreaks, skip)
     if text := next((path for path in source.paths if kind_of(path) in sources.TEXT), None):
         raise UserError(f"{text} is plain text, and other files of its split are tables. Give one kind.")
@@ -123,7 +130,22 @@ def _recognised(source: Source, data_args: ClmDataArguments, taken: set[str], is
             "--column_names."
         )
     corpus = Corpus(source, column, data_args.keep_linebreaks, skip)
-    return replace(corpus, rows_are_documents=_holds_documents(corpus, column, data_args.rows_are))
+    return replace(
+        corpus,
+        rows_are_documents=not data_args.packing or _holds_documents(corpus, column, data_args.rows_are),
+    )
+
+
+def _require_alike(
+    first: Split, file: Source, data_args: ClmDataArguments, args: TrainingArguments, split: str
+) -> None:
+    """A split is read as its first file is, which must suit each further one."""
+    if next(file.rows((), BadRows(skip=True)), None):
+        own = _recognised(file, data_args, args.provenance.taken, is_test=split == "test")
+        if len({one.column if isinstance(one, Corpus) else one.layout for one in (first, own)}) > 1:
+            raise UserError(
+                f"{file.name} has {own}, and the first file of its split {first}. Give one layout."
+            )
 
 
 def _text_column(row: Row, data_args: ClmDataArguments) -> str | None:
@@ -162,7 +184,7 @@ def _surveyed(corpus: Split, cache: Cache) -> Split:
         notes: list[str] = []
         facts = json.loads(str(next(_survey(notes, replace(corpus, stop=1)))["facts"]))
         for note in notes:
-            log.info(note)
+            tell(note)
         keys = {name: facts[name] for name in facts.keys() & {"template_keys"}}
         return replace(corpus, stop=split.num_examples or None if split else None, **keys)
     corpus = replace(corpus, **json.loads(cache.rows(_survey, SURVEY, corpus=corpus)[0]["facts"]))

@@ -18,7 +18,7 @@ from .chat.rows import NUMBERS, with_numbers
 from .chat.targets import Chat
 from .flags import ClmDataArguments
 from .head import SummedLoss, Targets, scores_in_slices, token_scores
-from .packing import TOKEN_BYTES, UNIT
+from .packing import DOCUMENT, TOKEN_BYTES, UNIT
 from .units import sums_by_unit
 
 
@@ -40,7 +40,7 @@ class ClmTrainer(Trainer):
     Under --predict_with_generate, the sums also hold the `generations`, and the labels are their references.
     """
 
-    extra_columns: tuple[str, ...] = ("bytes", "rows", UNIT, TOKEN_BYTES, NUMBERS)
+    extra_columns: tuple[str, ...] = ("bytes", "rows", UNIT, DOCUMENT, TOKEN_BYTES, NUMBERS)
     loss_is_plain_mean = takes_flat_passes = predicts_next_token = True
 
     def __init__(
@@ -63,7 +63,7 @@ class ClmTrainer(Trainer):
                 "bidirectional encoder does, so its perplexity would mean nothing. Give a causal language "
                 "model."
             )
-        self.keep_tokens, self.chat = keep_tokens, chat
+        self.keep_tokens, self.chat, self.data_args = keep_tokens, chat, data_args
         self.per_token_columns = tuple(self.all_extra_columns)  # packing cuts each list with the tokens
         self._scored: _Scored | None = None
         self.latest_sums: dict | None = None
@@ -72,7 +72,7 @@ class ClmTrainer(Trainer):
             stops = stop_tokens(inner := core(self.model))
             inner.generation_config.eos_token_id = list(dict.fromkeys([*stops, *chat.stop_ids]))
             if self.generates or self.args.do_predict:
-                self.answerer = Answerer(self, chat, data_args.max_new_tokens)
+                self.answerer = Answerer(self, chat, data_args)
 
     def complete_row(self, row: dict) -> dict:
         own = self.all_extra_columns.difference(ClmTrainer.extra_columns)

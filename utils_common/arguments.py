@@ -11,11 +11,10 @@ import transformers
 
 from . import devices, private
 from .console import log
+from .directions import lower_is_better
 from .distributed import placement, ranks
 from .errors import UserError
 from .roles import Role, check_ranges, flag, setting
-
-LOWER_IS_BETTER = {"loss", "perplexity", "bits", "mse", "rmse", "mae", "wer", "cer", "error"}
 
 # Each of these would be ignored, or would make the result depend on the launch.
 REFUSED = {
@@ -27,10 +26,6 @@ REFUSED = {
     "deepspeed": "its checkpoints cannot be resumed exactly here. Use --fsdp to shard a model",
     "parallelism_config": "with tensor or context parallelism ranks share rows, and scores would be wrong",
 }
-
-
-def lower_is_better(metric: str) -> bool:
-    return not LOWER_IS_BETTER.isdisjoint(metric.lower().split("_"))
 
 
 def require_same_settings(settings: Mapping[str, object], roles: Mapping[str, Role]) -> None:
@@ -47,6 +42,7 @@ class Provenance:
     given: set[str] = field(default_factory=set)  # the flags that the user has set
     taken: set[str] = field(default_factory=set)  # those that come from the model's folder
     saved: dict[str, object] = field(default_factory=dict)  # those that are saved with the model
+    measuring: dict[str, object] = field(default_factory=dict)  # those that decide what a score measures
     data: dict[str, str] = field(default_factory=dict)  # each split's digest
     overlap: dict[str, int] = field(default_factory=dict)  # each validation set's rows that are trained on
     columns: list[str] = field(default_factory=list)  # of a row to predict on, for the card

@@ -18,7 +18,7 @@ from datasets.fingerprint import get_temporary_cache_files_directory
 from datasets.table import MemoryMappedTable, concat_tables
 from filelock import BaseFileLock
 
-from .console import log
+from .console import log, tell
 from .data import user_columns
 from .data.cache_keys import AS_CACHED, key_of
 from .data.user_columns import PACKED
@@ -104,7 +104,7 @@ class Cache:
                         log.warning(f"The cache entry {entry} is damaged, and is made again.")
                     self._build(entry, build)
         for note in files.read_json(entry / ABOUT)["notes"]:
-            log.info(note)
+            tell(note)
         return _opened(entry)
 
     def _is_usable(self, entry: Path) -> bool:

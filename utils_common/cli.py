@@ -18,6 +18,7 @@ from transformers.hf_argparser import string_to_bool
 
 from . import console, remembered, usage
 from .arguments import TrainingArguments, require_same_settings
+from .display import printable_lines
 from .distributed import ranks
 from .distributed.signals import exit_code
 from .errors import UserError
@@ -62,6 +63,7 @@ def parse_flags(doc: str | None, *groups: type) -> tuple[Any, ...]:
     args.provenance.taken = taken
     changed = (name for name, role in roles.items() if role.saved and values[name] != defaults[name])
     args.provenance.saved = {name: settings[name] for name in changed}
+    args.provenance.measuring = {name: settings[name] for name in settings if roles[name].measures}
     own, settled = roles_in(*groups[:-1]).keys() & settings.keys(), settings | vars(args)
     args.provenance.task = {name: settings[name] for name in sorted(own) if roles[name].decides_in(settled)}
     console.quieten_libraries(args)
@@ -137,7 +139,7 @@ def run(main: Callable[[], None]) -> None:
         ranks.note_failure()
         if ranks.local_rank() != 0 and "TORCHELASTIC_RUN_ID" in os.environ:
             time.sleep(8)  # if the node's first rank has the same message, torchrun ends us before then
-        print(f"Error: {console.printable_lines(str(error))}", file=sys.stderr, flush=True)
+        print(f"Error: {printable_lines(str(error))}", file=sys.stderr, flush=True)
         sys.exit(1)
     except KeyboardInterrupt:
         sys.exit(exit_code(signal.SIGINT))

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,8 @@ from .errors import UserError
 IGNORE = -100  # the label that losses skip
 
 PER_TOKEN = ("input_ids", "attention_mask", "token_type_ids", "position_ids", "labels")
+# In a row, the lengths of the sequences that its tokens are cut into. In a batch, how many each row has.
+WINDOWS = "windows_of_the_row"
 
 Inputs = dict[str, torch.Tensor]  # one batch
 
@@ -47,6 +50,8 @@ class PadCollator:
     def __call__(self, rows: Sequence[Mapping]) -> dict:
         if _is_nested(rows[0]["input_ids"]):
             return self._with_choices(rows)
+        if WINDOWS in rows[0]:
+            return self._with_windows(rows)
         lengths = [len(row["input_ids"]) for row in rows]
         columns = {name: [row[name] for row in rows] for name in rows[0]}
         columns.setdefault("attention_mask", [np.ones(length, dtype=int) for length in lengths])
@@ -62,6 +67,16 @@ class PadCollator:
             name: self._stack(name, [row[name] for row in rows], []) for name in rows[0] if name not in names
         }
         return rest | {name: value.unflatten(0, (-1, count)) for name, value in flat.items()}
+
+    def _with_windows(self, rows: Sequence[Mapping]) -> dict:
+        """Collate rows into a line for each window. Labels and the like keep a line for each row."""
+        names = [name for name in rows[0] if name in self.per_token and name != "labels"]
+        cuts = ((row, cut) for row in rows for cut in pairwise(np.cumsum([0, *row[WINDOWS]])))
+        lines = self([{name: row[name][slice(*cut)] for name in names} for row, cut in cuts])
+        rest = {
+            name: self._stack(name, [row[name] for row in rows], []) for name in rows[0] if name not in names
+        }
+        return rest | lines | {WINDOWS: torch.tensor([len(row[WINDOWS]) for row in rows])}
 
     def _stack(self, column: str, values: list, lengths: list[int]) -> torch.Tensor | list:
         if any(value is None or isinstance(value, str) for value in values):

@@ -1,11 +1,10 @@
 """What a person sees: each line once a job, and bars only on a terminal."""
 
 import logging
-import re
 import sys
 import time
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import datasets
@@ -16,20 +15,11 @@ from transformers import TrainerState
 from transformers import TrainingArguments as Arguments
 
 from . import devices
+from .display import CAVEAT, printable_lines, show
 from .distributed import ranks
 
 LINE_EVERY_SECONDS = 60  # how often a log file hears of a long phase
-# What a terminal acts on, and what reorders or breaks a line.
-CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
-
-
-def printable(text: str) -> str:
-    """For a user's label or id. Its line breaks are escaped too, or it could forge a line of the log."""
-    return CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
-
-
-def printable_lines(message: str) -> str:
-    return "\n".join(map(printable, message.split("\n")))
+caveats: dict[str, None] = {}  # this process's, for the closing table
 
 
 class _FirstRankHandler(logging.Handler):
@@ -62,14 +52,11 @@ def shows_bars(args: Arguments) -> bool:
     return ranks.rank() == 0 and sys.stderr.isatty() and not args.disable_tqdm
 
 
-def show(value: object) -> str:
-    if isinstance(value, float):
-        return f"{value:.6g}"
-    return f"{value:,}" if type(value) is int else printable(str(value))
-
-
-def first_few(names: Sequence[str], count: int = 12) -> str:
-    return printable(", ".join([*names[:count], "..."] if len(names) > count else names))
+def tell(note: str) -> None:
+    """Log a note. One that starts with CAVEAT is said again in the closing table."""
+    log.info(text := note.removeprefix(CAVEAT))
+    if text != note:
+        caveats[text] = None
 
 
 def log_table(title: str, table: Mapping[str, object]) -> None:

@@ -14,7 +14,8 @@ from transformers.utils import cached_file, find_adapter_config_file
 
 from . import anatomy, lengths, lora, remembered, unused
 from .arguments import TrainingArguments
-from .console import first_few, log
+from .console import log
+from .display import first_few
 from .errors import UserError
 from .flags import ModelArguments
 from .storage import files

@@ -16,6 +16,7 @@ class Role(NamedTuple):
     per_node: bool = False  # it may differ between the nodes of a job
     secret: bool = False  # it is never written to a file
     saved: bool = False  # with the model, and the default when that is scored
+    measures: bool = False  # scores under two values of it are of different things, and are not compared
     usual: bool = False  # --help shows it first
     least: int | None = None  # its lowest value
 

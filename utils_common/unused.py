@@ -11,7 +11,7 @@ import torch
 import transformers
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from .console import first_few
+from .display import first_few
 from .errors import UserError
 
 LEFT_OVER = re.compile(

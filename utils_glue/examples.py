@@ -1,7 +1,7 @@
 """Each split as a table of id, text, text_pair and label. Labels are still as the user wrote them."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import islice
@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import Final
 
 import datasets
+from transformers import PreTrainedConfig
 
 from utils_common import TrainingArguments, UserError, models
 from utils_common.cache import Cache
 from utils_common.console import log
 from utils_common.data import sources, splits, user_columns
 from utils_common.data.account import Account
-from utils_common.data.cells import Row, as_name, as_number, column_key, is_blank
+from utils_common.data.cells import Row, as_name, as_number, column_key, is_blank, unformatted
 from utils_common.data.rows import NOTE
 from utils_common.data.sources import Source
 from utils_common.data.text_files import BadRows
@@ -64,6 +65,9 @@ def read_examples(
     task, known, skip = data_args.task, sorted(known_names(data_args)), data_args.skip_bad_rows
     examples = Examples({}, list(task.labels) if task and task.labels else None, args)
     first: Columns | None = None
+    has_scores = data_args.do_regression or (
+        task.labels is None if task else _stays(model_args, args, _is_for_scores)
+    )
     weight = column_key(args.provenance.settings.get("weight_column_name") or "")
     found = _find_sources(data_args, model_args, args)
     needs_all = skip or holds_out(found, args)  # skipped rows leave gaps to fill
@@ -81,7 +85,7 @@ def read_examples(
         if first is None:
             in_lists = any(tags.is_list(row.cells.get(str(columns.label))) for row in top)
             examples.has_tags = bool(columns.tags or data_args.label_separator or in_lists)
-            examples.has_tags |= _stays_multi_label(model_args, args)
+            examples.has_tags |= _stays(model_args, args, lambda config: config.problem_type == MULTI_LABEL)
         first = first or columns
         if args.do_train:
             args.provenance.saved["text_column_names"] = args.provenance.columns = list(first.texts)
@@ -92,18 +96,14 @@ def read_examples(
         examples.class_names = examples.class_names or declared
         limit = None if needs_all else sources.row_limit(split, data_args)
         marks = data_args.label_separator, data_args.text_column_delimiter
-        kind = is_test, skip, data_args.do_regression
+        kind = is_test, skip, has_scores
         reading = Reading(columns, known, examples.has_tags, *marks, *kind, limit, weight)
         features = datasets.Features(FEATURES | ({"label": datasets.List(TEXT)} if examples.has_tags else {}))
         table = examples.tables[split] = cache.rows(read_rows, features, source=source, reading=reading)
         table.info.description = source.name
         if not len(table):
             raise UserError(f"{source.name} has no good rows.")
-        if (
-            examples.has_tags
-            and len(table) > 1
-            and all(set(one or ()) == {"0", "1"} for one in table["label"])
-        ):
+        if examples.has_tags and not columns.tags and tags.are_one_hot(table["label"]):
             raise UserError(f"{source.name}: {columns.label!r} {tags.LIKE_ONE_HOT}.")
         label = columns.label or ", ".join(columns.tags) or "none"
         size = f"the first {limit:,}" if limit and len(table) > limit else f"{len(table):,}"
@@ -111,9 +111,14 @@ def read_examples(
     return examples
 
 
-def _stays_multi_label(model_args: ModelArguments, args: TrainingArguments) -> bool:
+def _is_for_scores(config: PreTrainedConfig) -> bool:
+    return config.num_labels == 1 and any("Classification" in name for name in config.architectures or ())
+
+
+def _stays(model_args: ModelArguments, args: TrainingArguments, is_of_a_kind: Callable) -> bool:
+    """Whether the model has a head of this kind, and keeps it."""
     gets_new_head = args.do_train and getattr(model_args, "ignore_mismatched_sizes", False)
-    return not gets_new_head and models.load_config(model_args).problem_type == MULTI_LABEL
+    return not gets_new_head and is_of_a_kind(models.load_config(model_args))
 
 
 def read_rows(notes: list[str], source: Source, reading: Reading) -> Iterator[dict[str, object]]:
@@ -127,6 +132,9 @@ def read_rows(notes: list[str], source: Source, reading: Reading) -> Iterator[di
     rows = account.rows(source.rows(reading.known, bad_rows), used)
     for row in _needed(_without_totals(rows, columns, bad_rows), reading):
         with bad_rows:
+            for name in (reading.weight, reading.has_scores and columns.label):
+                if name in row.cells:
+                    row.cells[name] = unformatted(row.cells[name])
             # Real pairs, as in QQP, have an empty half now and then. A test row always gets a prediction.
             may_be_blank = reading.is_test or len(columns.texts) > 1
             texts = [row.text(name, may_be_blank).strip() for name in columns.texts]

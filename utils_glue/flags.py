@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from utils_common import UserError
 from utils_common.flags import ModelArguments, PaddedDataArguments
-from utils_common.roles import flag, location, setting
+from utils_common.roles import check_ranges, flag, location, setting
 
 from .tasks import TASKS, GlueTask
 
@@ -48,6 +48,17 @@ class GlueDataArguments(PaddedDataArguments):
     @property
     def task(self) -> GlueTask | None:
         return TASKS[self.task_name] if self.task_name else None
+
+
+@dataclass
+class WindowArguments:
+    doc_stride: int | None = flag(
+        None, "Read long texts in windows that share so many tokens.", saved=True, least=0
+    )
+    max_windows: int = flag(32, "The most windows of one text.", saved=True, least=1)
+
+    def __post_init__(self) -> None:
+        check_ranges(self)
 
 
 @dataclass

@@ -14,9 +14,10 @@ from datasets import Dataset
 from transformers import PreTrainedConfig
 
 from utils_common import UserError
-from utils_common.console import first_few, log, printable
+from utils_common.console import log, tell
 from utils_common.data.cells import as_number
 from utils_common.data.text_files import BadRow, BadRows
+from utils_common.display import first_few, printable
 from utils_common.flags import split_commas
 from utils_common.task.splits import labelled_or_not
 
@@ -261,7 +262,7 @@ def _check(table: Dataset, split: str, labels: Labels, data_args: GlueDataArgume
             good.append(number)
         else:
             bad_rows.report(BadRow(f"{place_of(table, number)}: {_why_unknown(label, labels)}."))
-    log.info(bad_rows.summary()[0])
+    tell(bad_rows.summary()[0])
     if not good:
         raise UserError(f"No {split} row has a label that the model knows.")
     return table.select(good, keep_in_memory=True)

@@ -2,25 +2,22 @@
 
 import csv
 import io
+import json
 import re
 from collections.abc import Iterator
 
 import numpy as np
 from datasets import Dataset
-from scipy.special import expit, softmax
 from transformers.trainer_utils import PredictionOutput
 
 from utils_common.data.cells import as_number
+from utils_common.storage.files import valid_json
 from utils_common.task.rows import LINE, with_kept_columns
 
 from .examples import NUMBER
 from .flags import GlueDataArguments
 from .labels import Labels
-from .scores import decide
-
-
-def probabilities_of(logits: np.ndarray, labels: Labels) -> np.ndarray:
-    return expit(logits.astype(float)) if labels.are_tags else softmax(logits.astype(float), axis=1)
+from .scores import decide, probabilities_of
 
 
 def in_words(values: np.ndarray, labels: Labels) -> list:
@@ -79,9 +76,19 @@ def prediction_tables(
 
 def _tsv(columns: dict[str, list]) -> str:
     text, lines = io.StringIO(), [columns, *zip(*columns.values(), strict=True)]
-    cells = ([_inert("" if cell is None else str(cell)) for cell in line] for line in lines)
+    cells = ([_inert(_as_text(cell)) for cell in line] for line in lines)
     csv.writer(text, delimiter="\t", lineterminator="\n").writerows(cells)
     return text.getvalue()
+
+
+def _as_text(cell: object) -> str:
+    return (
+        ""
+        if cell is None
+        else cell
+        if isinstance(cell, str)
+        else valid_json(json.dumps(cell, ensure_ascii=False))
+    )
 
 
 def _inert(cell: str) -> str:

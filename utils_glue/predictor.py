@@ -1,27 +1,37 @@
 """Classifying rows in memory with a saved model."""
 
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 from transformers.trainer_utils import PredictionOutput
 
-from utils_common import UserError
+from utils_common import Inputs, UserError
+from utils_common.collate import WINDOWS
 from utils_common.data.account import with_kept
 from utils_common.data.sources import Source
 from utils_common.data.text_files import BadRows
 from utils_common.flags import split_commas
 from utils_common.task import ROW, Predictor
 from utils_common.task.rows import KEPT, LINE
+from utils_common.task.windows import Windowing
 
 from .columns import pick_as_trained
 from .examples import MULTI_LABEL, Reading, read_rows
-from .flags import GlueDataArguments
+from .flags import GlueDataArguments, WindowArguments
 from .labels import THRESHOLDS, Labels
 from .predictions import prediction_lines
+from .windows import in_windows, mean_by_row
+
+
+@dataclass
+class _Flags(GlueDataArguments, WindowArguments):
+    """All that say how a row is read."""
 
 
 class GluePredictor(Predictor):
-    data_flags = GlueDataArguments
+    data_flags = _Flags
 
     def configure(self) -> None:
         config: Any = self.config
@@ -31,6 +41,12 @@ class GluePredictor(Predictor):
             self.labels.thresholds = [saved[name] for name in names]
         if config.model_type == "xlnet":  # it reads the last position
             self.tokenizer.padding_side = "left"
+        if (stride := self.data_args.doc_stride) is not None:
+            windowing, most = (
+                Windowing.fit(self.tokenizer, self.max_length, stride),
+                self.data_args.max_windows,
+            )
+            self.tokenize = partial(in_windows, tokenize=self.tokenize, windowing=windowing, most=most)
 
     def predict(self, source: Source) -> list[dict]:
         flags = self.data_args
@@ -49,7 +65,12 @@ class GluePredictor(Predictor):
         features = [dict(zip(made, values, strict=True)) for values in zip(*made.values(), strict=True)]
         if ROW not in made and len(features) != len(rows):
             raise UserError("tokenize has dropped or added rows. Let it return the column ROW.")
-        logits = self.run(features, lambda outputs, _: {"logits": outputs.logits.float()})["logits"]
+
+        def reduce(outputs: Any, inputs: Inputs) -> dict:
+            logits = outputs.logits.float()
+            return {"logits": mean_by_row(logits, inputs[WINDOWS]) if WINDOWS in inputs else logits}
+
+        logits = self.run(features, reduce)["logits"]
         kind_of_label = int if labels.names and not labels.are_tags else np.float32
         true = np.array(made["labels"], kind_of_label) if "label" in batch else None
         behind = [rows[number] for number in made.get(ROW, range(len(rows)))]

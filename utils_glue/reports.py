@@ -9,8 +9,8 @@ from datasets import Dataset
 from transformers.trainer_utils import PredictionOutput
 
 from utils_common import Trainer
-from utils_common.console import first_few
 from utils_common.data.splits import named, row_key
+from utils_common.display import first_few
 from utils_common.reporting.evidence import Evidence
 from utils_common.task.report import Outcome, report, worst_rows
 from utils_common.task.rows import rows_behind, with_kept_columns
@@ -20,8 +20,8 @@ from . import thresholds
 from .examples import KEY
 from .flags import GlueDataArguments
 from .labels import Labels
-from .predictions import in_words, prediction_lines, prediction_tables, probabilities_of
-from .scores import class_scores, decide, measures
+from .predictions import in_words, prediction_lines, prediction_tables
+from .scores import class_scores, decide, measures, probabilities_of, probability_measures
 from .tasks import GlueTask
 
 CLASSES_SHOWN = 20
@@ -90,7 +90,8 @@ def _scored(split: str, table: Dataset, output: Any, labels: Labels, task: GlueT
         "score": _badness(output, labels).round(6).tolist(),
         "output": in_words(predicted, labels),
     }
-    outcome = Outcome(evidence=Evidence("glue", rows, "error", measures(predicted, true, labels, task)))
+    defined = measures(predicted, true, labels, task) | probability_measures(output.predictions, true, labels)
+    outcome = Outcome(evidence=Evidence("glue", rows, "error", defined))
     if names := labels.names:
         scores = outcome.files[f"{named(split, 'classes')}.json"] = class_scores(predicted, true, names)
         present = sorted((one for one in names if scores[one]["support"]), key=lambda one: scores[one]["f1"])

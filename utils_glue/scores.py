@@ -2,13 +2,20 @@
 
 import numpy as np
 from scipy import sparse
-from scipy.special import expit
+from scipy.special import expit, softmax
 
+from utils_common.reporting import formulas
 from utils_common.reporting.intervals import Measure, Resampled, Share
 
 from .labels import Labels
 from .tags import USUAL_THRESHOLD
 from .tasks import GlueTask
+
+MOST_RANKED = 100  # labels; the evidence has a number for each of them in each row
+
+
+def probabilities_of(logits: np.ndarray, labels: Labels) -> np.ndarray:
+    return expit(logits.astype(float)) if labels.are_tags else softmax(logits.astype(float), axis=1)
 
 
 def decide(logits: np.ndarray, labels: Labels) -> np.ndarray:
@@ -41,6 +48,28 @@ def measures(predicted: np.ndarray, true: np.ndarray, labels: Labels, task: Glue
         found["accuracy"] = Share((predicted == true).reshape(len(true), -1).all(axis=1))
     if task and len(task.metrics) > 1:
         found["combined_score"] = Resampled(task.metrics, *data)
+    return found
+
+
+def probability_measures(logits: np.ndarray, true: np.ndarray, labels: Labels) -> dict[str, Measure]:
+    """Define the metrics of the probabilities: how well they rank, and whether they mean what they say."""
+    count, found = len(labels.names or ()), dict[str, Measure]()
+    if 0 < count <= MOST_RANKED:
+        shares, is_true = (
+            probabilities_of(logits, labels),
+            true > 0 if labels.are_tags else np.eye(count, dtype=bool)[true],
+        )
+        positive = labels.number("1")  # of two classes, only that one is ranked
+        ranked = (
+            [1 if positive is None else int(positive)] if count == 2 and not labels.are_tags else range(count)
+        )
+        if ranked := [number for number in ranked if 0 < is_true[:, number].sum() < len(true)]:
+            ids = [np.flatnonzero(row).tolist() for row in is_true[:, ranked]]
+            levels = np.array([formulas.levels_of(shares[:, n], is_true[:, n]) for n in ranked], np.int32).T
+            found |= {name: Resampled([name], ids, list(levels), len(ranked)) for name in formulas.OF_RANKS}
+    if count and not labels.are_tags:
+        is_right, confidence = logits.argmax(axis=1) == true, probabilities_of(logits, labels).max(axis=1)
+        found["calibration_error"] = Resampled(["calibration_error"], is_right.tolist(), confidence.tolist())
     return found
 
 

@@ -3,6 +3,7 @@
 import csv
 import re
 from collections import Counter
+from collections.abc import Iterable
 from itertools import product
 
 from utils_common.data.cells import WITHOUT_COMMAS, Row, as_name, as_number, is_blank, parsed
@@ -13,6 +14,7 @@ WORD_SEPARATORS = "/+& "  # common inside one name, so each part must also be a 
 MARKS = {"true": 1, "yes": 1, "false": 0, "no": 0}
 # PostgreSQL's {a,b}, Python's sets and tuples, and [a, b] as people type it. An object is none of them.
 BRACKETED = re.compile(r"""\s*(\{(?!\s*["'][^"']*["']\s*:)[^{}]*\}|\[[^][]*\]|\(\s*'[^()]*\))\s*""")
+BITS = {"0", "1", "true", "false"}
 LIKE_ONE_HOT = "looks like a 0 or 1 for each label. List the row's own labels, or give each a column"
 
 
@@ -31,9 +33,19 @@ def read_tags(row: Row, column: str, separator: str | None) -> list[str]:
     if not isinstance(cell, list):
         cell = _split(row.text(column, may_be_blank=True), separator)
     tags = [as_name(Row(row.place, {column: tag}).text(column)) for tag in cell if not is_blank(tag)]
-    if len(set(tags)) < len(tags) and set(tags) <= {"0", "1"}:
+    if len(set(tags)) < len(tags) and set(map(str.lower, tags)) <= BITS:
         raise row.bad(f"{column!r} {LIKE_ONE_HOT}")
     return list(dict.fromkeys(tags))
+
+
+def are_one_hot(rows: Iterable[list[str] | None]) -> bool:
+    """Whether each of several rows has both a 0 and a 1, and nothing else."""
+    filled = 0
+    for tags in filter(None, rows):
+        if len(tags) != 2 or not set(map(str.lower, tags)) <= BITS:
+            return False
+        filled += 1
+    return filled > 1
 
 
 def _split(text: str, separator: str | None) -> list[str]:

@@ -7,13 +7,14 @@ from datasets import Dataset
 from transformers.trainer_utils import PredictionOutput
 
 from utils_common import Trainer, TrainingArguments, UserError
-from utils_common.console import first_few, log
+from utils_common.console import log, tell
+from utils_common.display import CAVEAT, first_few
 from utils_common.storage import files, owned, weights
 
 from .examples import KEY
 from .flags import GlueTrainingArguments
 from .labels import THRESHOLDS, Labels
-from .predictions import probabilities_of
+from .scores import probabilities_of
 from .tags import USUAL_THRESHOLD
 
 # Nearest to the usual one first, which wins a tie.
@@ -51,6 +52,9 @@ def tune(trainer: Trainer, outputs: dict[str, PredictionOutput], keys: list[str]
     trainer.save_and_check()
     shown = [f"{name} {value:g}" for name, value in chosen.items()]
     log.info(f"Thresholds, for predictions: {first_few(shown)}")
+    tell(
+        f"{CAVEAT}The thresholds are chosen on the validation rows, so those are scored at {USUAL_THRESHOLD}."
+    )
 
 
 def for_test_rows(trainer: Trainer, labels: Labels, table: Dataset) -> tuple[list | None, list | None]:
@@ -59,9 +63,12 @@ def for_test_rows(trainer: Trainer, labels: Labels, table: Dataset) -> tuple[lis
     if not saved or not labels.are_tags:
         return None, None
     chosen, tuned_on = [saved[name] for name in labels.names or ()], _tuned_on(trainer)
-    if "label" in table.column_names and np.mean([key in tuned_on for key in table[KEY][:]]) > CHANCE_OVERLAP:
-        log.warning(f"The thresholds were tuned on these rows, so their scores are at {USUAL_THRESHOLD}.")
+    shared = sum(key in tuned_on for key in table[KEY][:]) if "label" in table.column_names else 0
+    if shared > CHANCE_OVERLAP * len(table):
+        tell(f"{CAVEAT}The thresholds were tuned on these rows, so their scores are at {USUAL_THRESHOLD}.")
         return None, chosen
+    if shared:
+        tell(f"{CAVEAT}The thresholds were tuned on {shared:,} of the {len(table):,} test rows.")
     log.info("The predictions use the model's own thresholds.")
     return chosen, chosen
 

@@ -8,14 +8,20 @@ from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy, mse_loss
 
 from utils_common import Inputs, Trainer, UserError
+from utils_common.collate import WINDOWS
 from utils_common.training.probes import LossTrial
+
+from .windows import Pooled
 
 
 class GlueTrainer(Trainer):
     """A training batch may have a `row_weight`, and a `tag_weight` for the positive case of each tag."""
 
-    extra_columns: tuple[str, ...] = ("row_weight", "tag_weight")
+    extra_columns: tuple[str, ...] = ("row_weight", "tag_weight", WINDOWS)
     loss_is_plain_mean = takes_flat_passes = True
+
+    def model_for(self, model: Any, inputs: Inputs) -> Any:
+        return Pooled(model, inputs[WINDOWS], self.row_losses) if WINDOWS in inputs else model
 
     def compute_loss(
         self, model: nn.Module, inputs: Inputs, return_outputs: bool = False, **more: Any

@@ -5,9 +5,10 @@ import pyarrow as pa
 from datasets import Dataset
 
 from utils_common import UserError
-from utils_common.console import first_few, log
+from utils_common.console import log
 from utils_common.data import user_columns
 from utils_common.data.cells import as_number, column_key
+from utils_common.display import first_few
 from utils_common.flags import split_commas
 from utils_common.task.rows import rows_behind
 from utils_common.task.splits import Tables

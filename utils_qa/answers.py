@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from utils_common.data.cells import Row, as_number, is_blank, parsed
 from utils_common.data.json_files import as_row
@@ -42,8 +42,16 @@ def read_answers(row: Row) -> list[Answer] | None:
 
 def _detected(row: Row) -> list[Answer]:
     """Read MRQA's answers. A span ends at its last character, and may differ in case or spacing."""
+    items: Any = parsed(row.cells.get(DETECTED)) or ()
+    match items:
+        case {
+            "text": list(texts),
+            "char_spans": [{"start": list(), "end": list()}, *_] as spans,
+        }:  # by columns
+            pairs = ([*zip(one["start"], one["end"], strict=False)] for one in spans)
+            items = [{"text": text, "char_spans": one} for text, one in zip(texts, pairs, strict=False)]
     found = []
-    for item in parsed(row.cells.get(DETECTED)) or ():  # type: ignore[attr-defined]
+    for item in items:
         match item:
             case {"text": str(text), "char_spans": [[int(start), int(last)], *_]}:
                 spelt = row.text("context")[start : last + 1]

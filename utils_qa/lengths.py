@@ -1,9 +1,10 @@
 """Answers that are too long to be learnt, or to be predicted."""
 
 from utils_common import UserError
-from utils_common.console import log, printable
+from utils_common.console import log, tell
 from utils_common.data.rows import Rows, column
 from utils_common.data.text_files import BadRow, BadRows
+from utils_common.display import printable
 
 from .flags import QaDataArguments
 from .windows import ANSWER_TOKENS, MISFIT
@@ -18,7 +19,7 @@ def without_misfits(windows: Rows, data_args: QaDataArguments) -> Rows:
         bad_rows.report(BadRow(f"{place}: no window holds the whole answer. {advice}"))
     if not bad_rows.count:
         return windows
-    log.info(bad_rows.summary()[0])
+    tell(bad_rows.summary()[0])
     if all(misfits):
         raise UserError("No training answer fits into a window.")
     return windows.select([number for number, name in enumerate(misfits) if not name], keep_in_memory=True)

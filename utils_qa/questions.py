@@ -10,7 +10,6 @@ import datasets
 
 from utils_common import TrainingArguments, UserError
 from utils_common.cache import Cache
-from utils_common.console import printable
 from utils_common.data import user_columns
 from utils_common.data.account import Account
 from utils_common.data.cells import Row, column_key, is_blank
@@ -18,6 +17,7 @@ from utils_common.data.json_files import as_row
 from utils_common.data.sources import Source
 from utils_common.data.splits import row_key
 from utils_common.data.text_files import BadRows
+from utils_common.display import printable
 from utils_common.flags import ModelArguments
 from utils_common.task import splits
 from utils_common.task.rows import COMMON_COLUMNS, COUNT, KEPT, LINE, TEXT
@@ -80,7 +80,7 @@ def read_rows(
                     f"{_keys(row.cells)}. Nested, they are `paragraphs`, each with a `context` and `qas`, "
                     "each with a `question` and `answers`. If a table has no header, give --column_names."
                 )
-            is_mrqa = "qid" in row.cells and (DETECTED in row.cells or "id" not in row.cells)
+            is_mrqa = "qid" in row.cells and (DETECTED in row.cells or "context_tokens" in row.cells)
             account.used.add(id_column := column_key(source.layout.id_column or ("qid" if is_mrqa else "id")))
             name = row.id_in(id_column)
             row = replace(row, place=f"{row.place} (id {printable(name)})")

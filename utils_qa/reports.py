@@ -42,6 +42,10 @@ def _outcome(split: str, questions: Dataset, output: PredictionOutput, negatives
     if output.label_ids is None:
         return outcome
 
+    if negatives:
+        outcome.remarks["best_exact, best_f1"] = (
+            "their thresholds are chosen on these same rows, which flatters them"
+        )
     said = [one.text for one in answers]
     golds = [reference["answers"]["text"] for reference in output.label_ids]  # as `tokenize` left them
     f1 = [match(*pair, negatives)[1] for pair in zip(said, golds, strict=True)]

@@ -1,6 +1,7 @@
 """From a window's logits to its best spans, on the device; then from windows to a question's answer."""
 
 import math
+from collections import defaultdict
 from dataclasses import dataclass, field
 from itertools import pairwise
 
@@ -14,12 +15,15 @@ from .flags import QaDataArguments
 
 Span = tuple[int | None, int | None]  # in characters, with the end left out
 NO_SPAN: Span = (None, None)
+SPANS_THAT_ADD_UP = (
+    20  # a span's probability has its share from each window in which it is among so many best
+)
 
 
 def best_spans(
     start_logits: torch.Tensor, end_logits: torch.Tensor, inputs: Inputs, count: int, max_length: int
 ) -> dict[str, torch.Tensor]:
-    """The `count` best of all spans in each window's context, as character offsets."""
+    """At least the `count` best of all spans in each window's context, as character offsets."""
     null_position = inputs["null_position"][:, None]
     null = torch.cat([start_logits.gather(1, null_position), end_logits.gather(1, null_position)], dim=1)
     outside = (inputs["char_ends"] <= 0) | (inputs["attention_mask"] == 0)
@@ -29,11 +33,13 @@ def best_spans(
     max_length = min(max_length, start_logits.shape[1])
     ends = pad(end_logits, (0, max_length - 1), value=-math.inf).unfold(1, max_length, 1)
     scores = (start_logits[:, :, None] + ends).flatten(1)
+    total, count = scores.logsumexp(1), max(count, SPANS_THAT_ADD_UP)
     scores, best = pad(scores, (0, count), value=-math.inf).topk(count)
     first = (best // max_length).clamp(max=start_logits.shape[1] - 1)
     last = (first + best % max_length).clamp(max=start_logits.shape[1] - 1)
     return {
         "null": null,
+        "total": total,
         "score": scores,
         "start_logit": start_logits.gather(1, first),
         "end_logit": end_logits.gather(1, last),
@@ -51,11 +57,12 @@ class Prediction:
     candidates: list[tuple[str, float, float]]  # text, start logit and end logit, best first
     offsets: list[Span] = field(default_factory=list)  # of each candidate in the context
     span: Span = NO_SPAN  # of `text`
+    probabilities: list[float] = field(default_factory=list)  # of each candidate, among all spans
 
     @property
     def probability(self) -> float:
-        """Of `text`, among the candidates."""
-        return self.n_best()[self.offsets.index(self.span)]["probability"]
+        """Of `text`."""
+        return self.probabilities[self.offsets.index(self.span)]
 
     def as_record(self, line: int) -> dict:
         """Its line in a predictions file."""
@@ -69,10 +76,8 @@ class Prediction:
         }
 
     def n_best(self) -> list[dict]:
-        scores = np.array([start + end for _, start, end in self.candidates])
-        shares = np.exp(scores - scores.max())
         keys = "text", "start_logit", "end_logit", "probability", "start", "end"
-        found = zip(self.candidates, (shares / shares.sum()).tolist(), self.offsets, strict=True)
+        found = zip(self.candidates, self.probabilities, self.offsets, strict=True)
         return [dict(zip(keys, (*candidate, share, *span), strict=True)) for candidate, share, span in found]
 
 
@@ -82,13 +87,14 @@ def choose_answers(ids: list, contexts: list, spans: dict, flags: QaDataArgument
     firsts, answers = [number for number, name in enumerate(ids) if name is not None], []
     for first, end in pairwise([*firsts, len(ids)]):
         windows = {key: part[first:end] for key, part in spans.items()}
-        answers.append(choose_answer(ids[first], contexts[first], windows, threshold))
+        answers.append(choose_answer(ids[first], contexts[first], windows, threshold, flags.n_best_size))
     return answers
 
 
-def choose_answer(name: str, context: str, windows: dict, null_threshold: float | None) -> Prediction:
+def choose_answer(
+    name: str, context: str, windows: dict, null_threshold: float | None, count: int = 20
+) -> Prediction:
     """`windows` holds `best_spans` of one question. With no threshold, there is always an answer."""
-    count = windows["score"].shape[1]
     order = np.argsort(-windows["score"], axis=None, kind="stable")
     keys = "score", "start", "end", "start_logit", "end_logit"
     fields = (windows[key].ravel()[order].tolist() for key in keys)
@@ -106,4 +112,15 @@ def choose_answer(name: str, context: str, windows: dict, null_threshold: float 
     span = NO_SPAN if null_threshold is not None and odds > null_threshold else best
     offsets = list(found) if null_threshold is None else sorted(found, key=lambda one: -sum(found[one][1:]))
     candidates = [found[one] for one in offsets]
-    return Prediction(name, found[span][0], found[best][0], odds, candidates, offsets, span)
+    shares = _probabilities(windows, {one: sum(found[one][1:]) for one in offsets})
+    return Prediction(name, found[span][0], found[best][0], odds, candidates, offsets, span, shares)
+
+
+def _probabilities(windows: dict, scores: dict[Span, float]) -> list[float]:
+    """A softmax over every span of every window, and over "no answer" if that is among the `scores`."""
+    total = np.logaddexp.reduce([*windows["total"].tolist(), scores.get(NO_SPAN, -math.inf)])
+    sums: dict[Span, float] = defaultdict(float)
+    best = (windows[key][:, :SPANS_THAT_ADD_UP].ravel().tolist() for key in ("start", "end", "score"))
+    for start, end, score in zip(*best, strict=True):
+        sums[start, end] += math.exp(score - total)
+    return [min(1.0, max(sums[span], math.exp(score - total))) for span, score in scores.items()]

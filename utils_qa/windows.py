@@ -2,17 +2,18 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import pyarrow as pa
 from datasets import Dataset
 from transformers import BatchEncoding
 from transformers import PreTrainedTokenizerBase as Tokenizer
 
-from utils_common import Batch, UserError, lengths
-from utils_common.console import log
+from utils_common import Batch, UserError
+from utils_common.console import tell
 from utils_common.data.rows import NOTE, column
+from utils_common.display import CAVEAT
 from utils_common.task.rows import compact_table
+from utils_common.task.windows import Windowing
 
 NOT_A_WORD = -1  # the offset of a token that no answer may start or end on
 
@@ -28,27 +29,6 @@ QUESTION_COLUMNS = {
     "answers": pa.list_(pa.string()),
     "answer_starts": pa.list_(pa.int64()),
 }
-
-
-@dataclass(frozen=True)
-class Windowing:
-    length: int
-    stride: int
-    max_question: int
-
-    @classmethod
-    def fit(cls, tokenizer: Tokenizer, length: int, stride: int) -> "Windowing":
-        if not tokenizer.is_fast:
-            raise UserError("QA needs a fast tokenizer, because only those map tokens back to the text.")
-        free = length - tokenizer.num_special_tokens_to_add(pair=True) - stride
-        if free < 2:
-            raise UserError(
-                f"Windows of {length} tokens cannot share {stride} and still hold a question. "
-                f"Lower --doc_stride (to {length // 3}, say) or raise --max_seq_length."
-            )
-        lengths.note(tokenizer, doc_stride=stride)
-        # Even after the longest question, each window must reach well into new text.
-        return cls(length, stride, max_question=free * 3 // 4)
 
 
 def make_windows(
@@ -74,7 +54,9 @@ def make_windows(
 def log_windows(split: str, questions: Dataset, windows: Dataset, windowing: Windowing) -> None:
     cut = sum(windows["question_cut"][:])
     line = f"{split}: using {len(questions):,} questions, in {len(windows):,} windows"
-    log.info(f"{line}; {cut:,} long questions were cut to {windowing.max_question} tokens" if cut else line)
+    tell(
+        f"{CAVEAT}{line}; {cut:,} long questions were cut to {windowing.max_question} tokens" if cut else line
+    )
 
 
 def check_windows(questions: dict[str, Dataset], windows: dict[str, Dataset]) -> None:
@@ -100,7 +82,7 @@ def _windows(
     spans = [_trim(question["context"], *span) if side == 1 else None for side, span in offsets]
     is_labelled = "answers" in question
     golds = list(_gold_tokens(spans, question)) if is_labelled else []
-    gold, windows = next(iter(golds), None), _window_positions(sides, windowing)
+    gold, windows = next(iter(golds), None), windowing.positions(sides)
     holds_gold = [gold is not None and gold[0] in kept and gold[1] in kept for kept in windows]
     for index, (kept, inside) in enumerate(zip(windows, holds_gold, strict=True)):
         window = {
@@ -142,14 +124,3 @@ def _gold_tokens(spans: list[tuple[int, int] | None], question: dict) -> Iterato
         inside = [n for n, at in enumerate(spans) if at and start < at[1] and at[0] < start + len(text)]
         if start >= 0 and inside:
             yield inside[0], inside[-1]
-
-
-def _window_positions(sides: list[int | None], windowing: Windowing) -> list[list[int]]:
-    """For each window, the positions that it keeps of the whole encoded pair."""
-    question = [position for position, side in enumerate(sides) if side == 0]
-    context = [position for position, side in enumerate(sides) if side == 1]
-    special = [position for position, side in enumerate(sides) if side is None]
-    frame = special + question[: windowing.max_question]
-    room = windowing.length - len(frame)
-    starts = range(0, max(len(context) - windowing.stride, 1), room - windowing.stride)
-    return [sorted(frame + context[start : start + room]) for start in starts]

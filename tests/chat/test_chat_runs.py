@@ -224,7 +224,8 @@ def test_lora_teaches_a_base_model_a_template_and_the_merged_model_stops(run, tm
     scores, out = results(tmp_path / "out"), tmp_path / "out"
     assert (scores["eval_exact_match"], scores["predict_exact_match"], scores["eval_letters"]) == (1, 1, 9)
     expected = {"id": "0", "prompt": "sea", "generation": "calm", "reference": "calm", "cut_off": False}
-    assert lines(out / "predict_predictions.jsonl")[0] == lines(out / "eval_predictions.jsonl")[0] == expected
+    assert lines(out / "predict_predictions.jsonl")[0] == expected
+    assert lines(out / "eval_predictions.jsonl")[0].items() > expected.items()
     assert [step for step, _ in read_events(out)["eval/exact_match"]] == [20, 40]
     assert any(b"eval/generations" in path.read_bytes() for path in out.glob("runs/train/*"))
     assert read(out / "adapter_config.json")["trainable_token_indices"]["model.embed_tokens"] == [1, 400]

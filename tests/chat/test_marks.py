@@ -130,3 +130,16 @@ def test_an_answer_of_special_tokens_comes_out_of_generation(tmp_path):
     ).ok()
     assert lines(tmp_path / "o/eval_predictions.jsonl")[0]["generation"] == "<yes>"
     assert results(tmp_path / "o")["eval_exact_match"] == 1
+
+
+def test_a_rating_of_0_an_image_and_a_tools_own_list(tmp_path):
+    rows = [{"messages": [ASKED, SAID], "label": number} for number in (1, 0)]
+    with pytest.raises(UserError, match="line 2: .*--drop_rejected_rows"):
+        texts(written(tmp_path, *rows))
+    assert texts(written(tmp_path, *rows), drop_rejected_rows=True) == [JANUARY]
+    for asked in (ASKED | {"images": ["a.png"]}, ASKED | {"content": [{"text": "Look.", "image": "a.png"}]}):
+        with pytest.raises(UserError, match="image"):
+            texts(written(tmp_path, {"messages": [asked, SAID]}))
+    chosen = [SAID, {"role": "tool", "content": [{"text": "a"}]}, SAID]
+    (text,) = texts(written(tmp_path, {"prompt": [ASKED], "chosen": chosen}), completion_column_name="chosen")
+    assert text.startswith(JANUARY) and '[{"text": "a"}]' in text

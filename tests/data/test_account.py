@@ -20,7 +20,7 @@ from utils_common.data.sources import file_source
 from utils_common.data.text_files import BadRows
 from utils_common.storage.files import to_json
 from utils_glue import GlueDataArguments, GlueModelArguments, read_examples
-from utils_glue.tags import is_list, read_tags
+from utils_glue.tags import are_one_hot, is_list, read_tags
 from utils_qa import QaDataArguments
 from utils_qa.questions import read_questions, read_rows
 
@@ -111,6 +111,10 @@ def test_one_hot_lists_are_not_two_tags_on_every_row(models, tmp_path):
     classify(models / "bert", "one_hot.jsonl", tmp_path, phase="train").refused("a 0 or 1 for each label")
 
 
+def test_what_looks_one_hot():
+    assert are_one_hot([["True", "False"], [], ["False", "True"]]) and not are_one_hot([["0", "1"], ["1"]])
+
+
 def test_lists_in_brackets_hold_the_same_tags():
     def tags(name):
         rows = list(file_source(INPUTS / "glue" / name, Layout()).rows(["text", "labels"], BadRows()))
@@ -163,6 +167,11 @@ def test_mrqa(tmp_path):
     text = (INPUTS / "qa/detected_answers.jsonl").read_text().replace('["Hale"]', '["Mr Hale", "hale"]')
     (tmp_path / "a.jsonl").write_text(text.replace('"text": "Hale"', '"text": "hale"'))
     assert questions(tmp_path / "a.jsonl")[0]["answers"] == ["Hale"]
+    detected = {"text": ["b"], "char_spans": [{"start": [2], "end": [2]}]}
+    (tmp_path / "b.jsonl").write_text(
+        json.dumps({"question": "?", "context": "b b", "detected_answers": detected})
+    )
+    assert questions(tmp_path / "b.jsonl")[0]["answer_starts"] == [2]
     assert questions(tmp_path / "a.jsonl", "validation")[0]["answers"] == ["Hale", "Mr Hale", "hale"]
 
 

@@ -94,7 +94,7 @@ def test_predictions_from_several_files_name_their_own(models, tmp_path):
 
 def test_a_word_in_one_name_does_not_drop_the_other_files(tmp_path):
     write(tmp_path, {"wiki.jsonl": "a", "staff_training_manuals.jsonl": "b"})
-    with pytest.raises(UserError, match=r"so wiki.jsonl would be left out.*--train_file '.*/\*.jsonl'"):
+    with pytest.raises(UserError, match=r"so wiki.jsonl would be left out.*--train_file"):
         files_by_split(tmp_path, None, None)
 
 
@@ -108,3 +108,10 @@ def test_a_folders_other_files_and_splits_are_named(models, tmp_path):
         "files that are in no split: extra.jsonl\n" in log and f"Read 1 rows of {tmp_path}/d/dev.jsonl" in log
     )
     assert f"Not used: the split train, {tmp_path}/d/train.jsonl" in log
+
+
+def test_a_further_shard_in_another_layout_is_refused(models, tmp_path):
+    write(tmp_path, {"a.jsonl": "the sea"})
+    (tmp_path / "b.jsonl").write_text('{"text": "Why?", "completion": "So."}\n')
+    command = f"--model_name_or_path {models}/gpt2 --do_train --train_file {tmp_path}/*.jsonl"
+    script("clm", f"{command} --output_dir {tmp_path}/o").refused("b.jsonl", "--prompt_column_name")

@@ -5,7 +5,7 @@ from datetime import date, datetime
 import openpyxl
 import pytest
 
-from tests.helpers.launch import INPUTS
+from tests.helpers.launch import INPUTS, lines, script
 from utils_common import UserError
 from utils_common.data.csv_files import Layout
 from utils_common.data.excel_formats import as_shown
@@ -60,3 +60,14 @@ def test_an_uncertain_format_is_refused_by_cell_but_only_where_it_is_used(tmp_pa
     assert row.text("prompt") == "When?"
     with pytest.raises(UserError, match="the cell B3"):
         row.text("completion")
+
+
+def test_a_score_keeps_the_digits_that_its_format_hides(models, tmp_path):
+    sheet = (book := openpyxl.Workbook()).active
+    for line in (["text", "label"], ["good", 3.6], ["bad", 0.15]):
+        sheet.append(line)
+    sheet["B2"].number_format, sheet["B3"].number_format = "0", "0%"
+    book.save(tmp_path / "a.xlsx")
+    command = f"--model_name_or_path {models}/bert --allow_random_head --do_regression --do_eval"
+    script("glue", f"{command} --validation_file {tmp_path}/a.xlsx --output_dir {tmp_path}/o").ok()
+    assert [one["label"] for one in lines(tmp_path / "o/eval_predictions.jsonl")] == [3.6, 0.15]

@@ -212,7 +212,6 @@ INSTRUCT = "HuggingFaceTB/SmolLM2-135M-Instruct"
         *((name, 55, 2.006093) for name in ("messages.jsonl", "sharegpt.json", "parts.jsonl")),
         *((name, 13, 1.697187) for name in ("pairs.csv", "alpaca.json")),
         *((name, 3, 2.148146) for name in ("untyped_parts.jsonl", "system_prompt.csv")),
-        ("rated.jsonl", 3, 2.757413),
     ],
 )
 def test_the_chat_files(evaluate, name, tokens, loss, ranks):
@@ -224,6 +223,8 @@ def test_marked_turns_template_options_and_tickets(evaluate, data, tmp_path):
     assert (
         evaluate("clm", INSTRUCT, f"--validation_file {INPUTS}/chat/marked_turns.jsonl")["eval_tokens"] == 21
     )
+    rated = evaluate("clm", INSTRUCT, f"--validation_file {INPUTS}/chat/rated.jsonl")
+    assert (rated["eval_tokens"], rated["eval_loss"]) == (3, pytest.approx(2.757413, abs=5e-5))  # by the CPU
     options = f"{INPUTS}/chat/template_options.jsonl --chat_template {data}/templates/qwen3.jinja"
     assert evaluate("clm", INSTRUCT, f"--validation_file {options}")["eval_tokens"] == 3
     files = f"--validation_file {INPUTS}/glue/clean.csv --test_file {INPUTS}/glue/tickets.csv"

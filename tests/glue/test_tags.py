@@ -8,7 +8,7 @@ import pandas
 import pytest
 import torch
 import transformers
-from sklearn.metrics import f1_score
+from sklearn.metrics import average_precision_score, f1_score, roc_auc_score
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
 
 from tests.helpers import plain, zoo
@@ -52,6 +52,8 @@ def test_each_way_to_write_tags_gives_the_plain_scores(run, base, tmp_path):
         "eval_macro_f1": f1_score(TRUE, logits > 0, average="macro"),
         "eval_accuracy": (TRUE.bool() == (logits > 0)).all(dim=1).float().mean().item(),
         "eval_samples": 6,
+        "eval_roc_auc": roc_auc_score(TRUE, logits),
+        "eval_average_precision": average_precision_score(TRUE, logits),
     }
     joined, columns = (INPUTS / f"glue/tags_{name}.csv" for name in ("joined", "columns"))
     for data in (

@@ -1,5 +1,7 @@
 """SQuAD's layouts, windows, span decoding and scores."""
 
+import collections
+import itertools
 import json
 import random
 
@@ -187,7 +189,9 @@ def test_the_best_span_is_the_best_of_all_pairs():
     for row in range(50):
         pairs = [(first, last) for first in range(4, 20) for last in range(first, min(first + 5, 20))]
         best = sorted(pairs, key=lambda pair: -(starts[row, pair[0]] + ends[row, pair[1]]))[:3]
-        assert list(zip(found["start"][row].tolist(), (found["end"][row] - 1).tolist(), strict=True)) == best
+        assert (
+            list(zip(found["start"][row].tolist(), (found["end"][row] - 1).tolist(), strict=True))[:3] == best
+        )
 
 
 def test_scores_by_hand():
@@ -216,3 +220,21 @@ def test_the_best_threshold_is_the_best_of_all_and_gives_its_score():
             best = max(scores_at(threshold)[name] for threshold in range(-4, 4))
             assert scores_at(0)[f"best_{name}"] == pytest.approx(best)
             assert scores_at(scores_at(0)[f"best_{name}_thresh"])[name] == pytest.approx(best)
+
+
+def test_an_answers_probability_is_among_all_spans_whatever_the_n_best_size():
+    start, end = torch.randn(2, 2, 12, generator=torch.Generator().manual_seed(0)) * 3
+    places = torch.stack([torch.arange(12), torch.arange(6, 18)])  # two windows that share six characters
+    inputs = {"char_starts": places, "char_ends": places + 1, "attention_mask": torch.ones(2, 12)}
+    inputs["null_position"], shares = torch.zeros(2, dtype=int), collections.Counter()
+    for window, first, more in itertools.product(range(2), range(12), range(3)):
+        if first + more < 12:
+            span = int(places[window, first]), int(places[window, first + more]) + 1
+            shares[span] += (start[window, first] + end[window, first + more]).exp().item()
+    found = set()
+    for count in (1, 5, 50):
+        windows = {name: part.numpy() for name, part in best_spans(start, end, inputs, count, 3).items()}
+        answer = choose_answer("q", "abcdefghijklmnopqr", windows, None, count)
+        assert len(answer.n_best()) == count
+        found.add(answer.probability)
+    assert list(found) == [pytest.approx(shares[answer.span] / shares.total(), rel=1e-3)]

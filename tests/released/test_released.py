@@ -61,11 +61,14 @@ def run(program, name, folder, output):
     job = script(program, f"{command(name)} --output_dir {output}", 2, cwd=folder).ok()
     ours, theirs = folder / output, folder / "finished" / name
     assert weight_gap(ours, theirs) < 1e-5
-    assert results(ours) == pytest.approx(results(theirs), rel=1e-5)
+    assert {key: results(ours)[key] for key in results(theirs)} == pytest.approx(results(theirs), rel=1e-5)
     for path in theirs.glob("*.json*"):
         if path.stem.endswith(("_predictions", "_intervals", "_classes")):
             load = lines if path.suffix == ".jsonl" else read
-            assert flattened(load(ours / path.name)) == pytest.approx(flattened(load(path)), abs=1e-4)
+            new, old = flattened(load(ours / path.name)), flattened(load(path))
+            # Today's files have more, and an answer's probability is no longer among the n best alone.
+            old = {key: old[key] for key in old if key[-1] != "probability"}
+            assert {key: new[key] for key in old} == pytest.approx(old, abs=1e-4)
     return job
 
 

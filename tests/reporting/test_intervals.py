@@ -6,13 +6,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from scipy import stats
+from scipy import special, stats
 from sklearn import metrics
 
 import utils_glue
 import utils_qa
+from benchmarks import verdicts
 from utils_common.data.csv_files import Layout
 from utils_common.data.sources import file_source
+from utils_common.reporting import gains
 from utils_common.reporting.intervals import Ratio, Share
 
 
@@ -65,9 +67,73 @@ def test_a_resample_scores_as_the_libraries_do():
         "spearmanr": stats.spearmanr(*pair).statistic,
         "mse": metrics.mean_squared_error(*pair),
     }
-    assert {name: ours[name].of(np.bincount(drawn, minlength=60)) for name in expected} == pytest.approx(
-        expected
+    times = np.bincount(drawn, minlength=60)[:, None].astype(float)
+    assert {name: ours[name].of(times)[0] for name in expected} == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(("classes", "are_tags"), [(2, False), (4, False), (3, True)])
+def test_the_scores_of_probabilities_equal_scikit_learns(classes, are_tags):
+    random, labels = np.random.default_rng(0), utils_glue.Labels(tuple("abcd"[:classes]), are_tags=are_tags)
+    true = (random.random((80, classes)) < 0.3) * 1.0 if are_tags else random.integers(classes, size=80)
+    marks, drawn = true if are_tags else np.eye(classes)[true], random.integers(80, size=80)
+    logits = (marks + random.normal(size=marks.shape)).round()  # with ties
+    shares = (special.expit(logits) if are_tags else special.softmax(logits, axis=1))[drawn]
+    pair = (marks[drawn, 1], shares[:, 1]) if classes == 2 else (marks[drawn], shares)
+    expected = {
+        "roc_auc": metrics.roc_auc_score(*pair),
+        "average_precision": metrics.average_precision_score(*pair),
+    }
+    if not are_tags:
+        sure, right = shares.max(1), shares.argmax(1) == true[drawn]
+        bins = [(low / 15 < sure) & (sure <= (low + 1) / 15) for low in range(15)]
+        expected["calibration_error"] = sum(
+            one.mean() * abs(sure[one].mean() - right[one].mean()) for one in bins if one.any()
+        )
+    ours, times = (
+        utils_glue.scores.probability_measures(logits, true, labels),
+        np.bincount(drawn, minlength=80),
     )
+    assert {name: one.of(times[:, None] * 1.0)[0] for name, one in ours.items()} == pytest.approx(expected)
+    assert all(one.interval().low < one.value < one.interval().high for one in ours.values())
+
+
+def gain(a, b, units):
+    return gains.interval_of_gain(*gains.score_groups([[a], [b]], units))
+
+
+@pytest.mark.parametrize(("changed", "is_clear"), [(1, False), (4, False), (8, True)])
+def test_a_few_changed_rows_name_no_winner_however_often_they_are_copied(changed, is_clear):
+    true = np.arange(200) % 3
+    said = np.where(np.arange(200) < 40, (true + 1) % 3, true)
+    better = np.where(np.arange(200) < changed, true, said)
+    for rows in (np.arange(200), np.tile(np.arange(200), 9)):
+        a, b = (classified(true[rows], one[rows]) for one in (said, better))
+        assert {gain(a[name], b[name], rows).low > 0 for name in ("macro_f1", "accuracy")} == {is_clear}
+
+
+def test_copies_do_not_narrow_an_interval():
+    true, rows = np.arange(60) % 3, np.tile(np.arange(60), 5)
+    once, often = (
+        classified(true[one], (true * true % 4 * (np.arange(60) > 9))[one]) for one in (np.arange(60), rows)
+    )
+    for name in ("accuracy", "macro_f1"):
+        assert often[name].interval(rows)[:2] == pytest.approx(once[name].interval()[:2])
+    assert Ratio(true[rows], np.ones(300)).interval(rows)[:2] == pytest.approx(
+        Ratio(true, np.ones(60)).interval()[:2]
+    )
+
+
+@pytest.mark.parametrize("kind", verdicts.KINDS)
+def test_equally_good_models_seldom_get_a_winner_and_a_clear_gain_is_found(kind):
+    trials = 60
+    for few_differ in (False, True):
+        found = verdicts.rates(kind, verdicts.Case(50, few_differ, [2, 2]), trials)
+        assert max(found.values()) * trials <= stats.binom.ppf(0.999, trials, 0.05) + 1e-9
+    assert max(verdicts.rates(kind, verdicts.Case(200, False, [1, 3]), 5).values()) == pytest.approx(1)
+
+
+def test_the_seeds_noise_names_no_winner():
+    assert verdicts.sweep_rate(2, 3, 0, trials=60, rows=500) * 60 <= stats.binom.ppf(0.999, 60, 0.05)
 
 
 def classifiers(random, rows):
@@ -132,7 +198,7 @@ def test_coverage(draw, metric):
         a, b = (model[metric] for model in draw(random, 300))
         low, high, *_ = a.interval()
         alone += low <= first <= high
-        low, high, *_ = a.interval_of_gain(b)
+        low, high, *_ = gain(a, b, np.arange(len(getattr(a, a.PER_ROW[0]))))
         paired += low <= second - first <= high
     print(metric, alone / trials, paired / trials)
     assert 0.92 <= alone / trials <= 0.98 and 0.92 <= paired / trials <= 0.98

@@ -4,29 +4,51 @@ import json
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from utils_common import Trainer
+from utils_common.console import tell
 from utils_common.data.account import with_kept
 from utils_common.data.rows import Rows, column
+from utils_common.data.splits import row_key
+from utils_common.display import CAVEAT
 from utils_common.reporting.board import tag_of
+from utils_common.reporting.evidence import Evidence
+from utils_common.reporting.intervals import Share
 from utils_common.task.report import Outcome, write
 from utils_common.training.generation import Generator
 from utils_common.training.probes import generates_with_padding
 
-from .rows import QUESTION
+from ..flags import ClmDataArguments
+from .rows import QUESTION, matched
 from .targets import Chat
 
 ANSWERS_SHOWN = 10
 
 
 class Answer(NamedTuple):
+    number: int  # of its row
     id: str
     prompt: str | list[dict]
     generation: str
     reference: str | None
     cut_off: bool
-    kept: str | None = None  # the columns of --keep_columns
+    said: str | None  # what is scored of the generation; None if --answer_pattern finds nothing
+    wanted: str  # and of the reference
+    kept: str | None  # the columns of --keep_columns
+
+    @property
+    def is_right(self) -> bool:
+        return (self.said or "").strip() == self.wanted.strip()
+
+    def as_line(self, has_pattern: bool) -> dict:
+        known = {} if self.reference is None else {"reference": self.reference}
+        line: dict = {"id": self.id, "prompt": self.prompt, "generation": self.generation, **known}
+        line["cut_off"] = self.cut_off
+        if has_pattern:
+            line |= {"answer": self.said} | ({"right": self.is_right} if known else {})
+        return line
 
 
 def exact_match(generations: Sequence[str], references: Sequence[str]) -> dict[str, float]:
@@ -36,12 +58,19 @@ def exact_match(generations: Sequence[str], references: Sequence[str]) -> dict[s
 
 
 class Answerer:
-    def __init__(self, trainer: Trainer, chat: Chat, max_new_tokens: int) -> None:
-        self.trainer, self.chat, self.latest = trainer, chat, list[Answer]()
+    def __init__(self, trainer: Trainer, chat: Chat, flags: ClmDataArguments) -> None:
+        self.trainer, self.chat, self.pattern, self.latest = (
+            trainer,
+            chat,
+            flags.answer_pattern,
+            list[Answer](),
+        )
         with trainer.probing():  # before the model is sharded or trained
             pads = generates_with_padding(trainer.model)
-        end = chat.template.end if chat.template else None
-        limits = max_new_tokens, end, pads, trainer.is_fsdp_enabled
+        ends = [text.replace("\\n", "\n").replace("\\t", "\t") for text in flags.stop_strings or ()]
+        if chat.template and len(chat.tokenizer.encode(chat.template.end, add_special_tokens=False)) > 1:
+            ends.append(chat.template.end)  # it is no token, so the model spells it out
+        limits = flags.max_new_tokens, ends, pads, trainer.is_fsdp_enabled
         self.generator = Generator(trainer.args, chat.tokenizer, *limits)
 
     def answer(self, rows: Rows) -> list[Answer]:
@@ -53,16 +82,34 @@ class Answerer:
         eager, autocast = torch.compiler.set_stance("force_eager"), trainer.accelerator.autocast()
         with eager, trainer.evaluating(prompts, "prompts"), autocast:
             written = self.generator.run(trainer.model, prompts, trainer.stop)
-        self.latest = [
-            Answer(question["id"], question["prompt"], text, question["reference"], cut_off, question["kept"])
-            for question, (text, cut_off) in zip(questions, written, strict=True)
-        ]
+        self.latest = []
+        for question, (text, cut_off) in zip(questions, written, strict=True):
+            number, name, prompt, reference, kept = map(
+                question.get, ("number", "id", "prompt", "reference", "kept")
+            )
+            said, wanted = (
+                matched(self.pattern, self.chat.answer_in(one)) for one in (text, reference or "")
+            )
+            self.latest.append(
+                Answer(number, name, prompt, text, reference, cut_off, said, wanted or "", kept)
+            )
         return self.latest
 
     def texts_to_score(self) -> tuple[list[str], list[str]]:
-        """The latest generations, and their references."""
-        generations = [self.chat.answer_in(answer.generation) for answer in self.latest]
-        return generations, [self.chat.answer_in(answer.reference or "") for answer in self.latest]
+        """The answers in the latest generations, and in their references."""
+        return [answer.said or "" for answer in self.latest], [answer.wanted for answer in self.latest]
+
+    def count_unmatched(self, split: str) -> None:
+        unmatched, cut_off = (
+            sum(one.said is None for one in self.latest),
+            sum(one.cut_off for one in self.latest),
+        )
+        for count, what in (
+            (unmatched, "do not match --answer_pattern"),
+            (cut_off, "are cut off by --max_new_tokens"),
+        ):
+            if count:
+                tell(f"{CAVEAT}{split}: {count:,} of {len(self.latest):,} generations {what}.")
 
     def show(self, phase: str) -> None:
         """Put the first of the latest answers into TensorBoard."""
@@ -73,21 +120,30 @@ class Answerer:
         header, step = ("id", "prompt", "generation", "reference"), self.trainer.state.global_step
         self.trainer.board.add_table(tag_of(f"{phase}_generations"), header, lines, step)
 
-    def lines(self) -> list[dict]:
-        fields = ((one._replace(kept=None)._asdict().items(), one.kept) for one in self.latest)
-        return [with_kept({key: part for key, part in own if part is not None}, kept) for own, kept in fields]
-
     def predict(self, rows: Rows, score: Callable[[list[str], list[str]], dict[str, float]]) -> None:
         """Write the answers to the test data and, if each row has a reference, their scores."""
         answers = self.answer(rows)
-        write(self.trainer, "test", Outcome(self.lines()), {})
-        self.show("predict")
+        outcome = Outcome(with_kept(answer.as_line(bool(self.pattern)), answer.kept) for answer in answers)
         metrics: dict[str, float] = {"samples": len(answers)}
         if all(answer.reference is not None for answer in answers):
             metrics |= score(*self.texts_to_score())
+            outcome.evidence = self._evidence()
         metrics = {f"predict_{name}": value for name, value in metrics.items()}
+        write(self.trainer, "test", outcome, metrics)
+        self.show("predict")
+        self.count_unmatched("test")
         self.trainer.log(dict(metrics))
         self.trainer.save_metrics("predict", metrics)
+
+    def _evidence(self) -> Evidence:
+        rows: dict[str, list] = {
+            "key": [row_key(one.prompt, one.reference) for one in self.latest],
+            "id": [one.id for one in self.latest],
+            "score": [int(one.is_right) for one in self.latest],
+            "output": [(one.said or "")[:200] for one in self.latest],
+        }
+        measures: dict = {"exact_match": Share(np.array(rows["score"]))}
+        return Evidence("clm", rows, "right", measures, flags={"answer_pattern": self.pattern})
 
 
 def _last_words(prompt: str | list[dict]) -> str:

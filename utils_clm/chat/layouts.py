@@ -14,12 +14,14 @@ from utils_common.data.sources import Source
 from utils_common.data.splits import row_key
 from utils_common.data.text_files import BadRows
 
+from ..corpus import Record
 from ..flags import ClmDataArguments
 from .messages import (
     Message,
     TurnMarks,
     came_through_arrow,
     holds_turns,
+    opens_with_answer,
     read_messages,
     read_tools,
     text_of,
@@ -28,6 +30,7 @@ from .messages import (
 
 TURN_COLUMNS = {"messages": "OpenAI's messages", "conversations": "ShareGPT's conversations"}
 PAIRS = {"prompt": "completion", "instruction": "output"}
+PROMPTS = (*PAIRS, *TURN_COLUMNS, "question")
 COMPLETIONS = ("completion", "output", "response", "answer")
 INPUTS = ("input", "context")  # what an instruction is about, in Alpaca and in Dolly
 SYSTEM = ("system", "system_prompt")
@@ -59,11 +62,12 @@ def find_layout(
     elif data_args.text_column_name and text_column:
         layout = None
     elif {"chosen", "rejected"} <= row.cells.keys():
-        is_dialogue = holds_turns(row.cells["chosen"]) or len(row.cells) > 2
+        is_dialogue = holds_turns(row.cells["chosen"]) or not row.cells.keys().isdisjoint(PROMPTS)
+        other = " (or messages, for that column)" * ("messages" in row.cells)
         raise UserError(
             f"{_columns_of(row)}. These are pairs of a better and a worse answer, and this script does not "
             f"learn from preferences. To train on the chosen answers, add "
-            f"--{'completion' if is_dialogue else 'text'}_column_name chosen."
+            f"--{'completion' if is_dialogue else 'text'}_column_name chosen{other}."
         )
     else:
         layout = _usual_layout(row, text_column, is_test)
@@ -82,14 +86,14 @@ def _columns_of(row: Row) -> str:
 def _named_layout(row: Row, data_args: ClmDataArguments, is_test: bool) -> ChatLayout:
     prompt = column_key(data_args.prompt_column_name or "")
     completion = column_key(data_args.completion_column_name or "")
-    if not prompt and holds_turns(cell := row.cells.get(completion)):
-        turns = parsed(cell)
-        if not (
-            isinstance(turns, dict) or (isinstance(turns, list) and len(turns) == 1)
-        ):  # not just an answer
-            return ChatLayout(None, completion)
-    usual = (name for name in (*PAIRS, *TURN_COLUMNS, "question") if name != completion)
-    prompt = prompt or next((name for name in usual if name in row.cells), "prompt")
+    usual = next((name for name in PROMPTS if name != completion and name in row.cells), None)
+    if (
+        not prompt
+        and holds_turns(cell := row.cells.get(completion))
+        and not (usual and opens_with_answer(cell))
+    ):
+        return ChatLayout(None, completion)
+    prompt = prompt or usual or "prompt"
     completion = completion or PAIRS.get(prompt, "completion")
     for name in [prompt] if is_test else [prompt, completion]:
         if name not in row.cells:
@@ -144,9 +148,14 @@ class Conversations:
         return {"stop": count, "template_keys": sorted(keys - {"role", "content", "weight", "tool_calls"})}
 
     def row_keys(self) -> Iterator[str]:
+        return (str(record.key) for record in self.records())
+
+    def records(self) -> Iterator[Record]:
         for row in self.rows(BadRows(self.skip_bad_rows)):
-            messages = row.cells["messages"]
-            yield row_key(*((one["role"], one["content"], one.get("tool_calls")) for one in messages))
+            key = row_key(
+                *((one["role"], one["content"], one.get("tool_calls")) for one in row.cells["messages"])
+            )
+            yield Record(row.number, key, {"id": row.cells["id"], "line": row.line_or_place}, row.kept)
 
     def rows(self, bad_rows: BadRows) -> Iterator[Row]:
         return islice(self._good_rows(Account(self.source, bad_rows)), self.start, self.stop)
@@ -166,6 +175,9 @@ class Conversations:
             cells = row.cells | {name: parsed(row.cells[name]) for name in nested}
             if self.source.is_arrow or came_through_arrow([cells[name] for name in nested]):
                 row.cells = {name: without_nulls(value) for name, value in cells.items()}
+                account.events[
+                    "rows have nulls as Arrow adds them, and lose all their nulls"
+                ] += not self.source.is_arrow
             with account.bad_rows:
                 own = {"messages": self._messages(row, account), "tools": read_tools(row)}
                 if not isinstance(options := parsed(row.cells.get(OPTIONS) or {}), dict):

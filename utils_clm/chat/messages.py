@@ -30,6 +30,14 @@ def holds_turns(value: object) -> bool:
     return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
 
 
+def opens_with_answer(value: object) -> bool:
+    first = next(iter(turns), None) if isinstance(turns := parsed(value), list) else turns
+    return (
+        isinstance(first, dict)
+        and ROLES.get(str(first.get("role", first.get("from"))).lower()) == "assistant"
+    )
+
+
 def came_through_arrow(value: object) -> bool:
     """Whether a cell has a null that nobody writes: as a tool's parameter, or as a user's tool calls."""
     if isinstance(value, list):
@@ -88,10 +96,8 @@ def _message(row: Row, turn: dict, watched: TurnMarks) -> Message:
 
 
 def _are_parts(content: object) -> bool:
-    """With no `type`, a part has its text alone. A tool's result may be any other list of objects."""
-    if not isinstance(content, list):
-        return False
-    return all(isinstance(part, dict) and ("type" in part or part.keys() == {"text"}) for part in content)
+    """A tool's result may be any other list of objects."""
+    return isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content)
 
 
 def text_of(row: Row, content: object, watched: TurnMarks) -> str:
@@ -103,7 +109,7 @@ def text_of(row: Row, content: object, watched: TurnMarks) -> str:
         if (kind := part.get("type", "text")) not in TEXT_PARTS:
             raise row.bad(f"a message has a part of the type {kind!r}, and only text is supported")
         if found := marks.find(part, watched):
-            raise row.bad(f"a part of a message has its own {found[0]!r}, and a turn is trained on whole")
+            raise row.bad(f"a part of a message has its own {found[0]!r}, which is not supported")
         key = next((key for key in ("text", "value", "content") if key in part), "text")
         texts.append(Row(row.place, part).text(key, may_be_blank=True))
     return "".join(texts)

@@ -14,10 +14,11 @@ from transformers import PreTrainedTokenizerBase as Tokenizer
 from utils_common import Cache, TrainingArguments, UserError, anatomy, lengths
 from utils_common.batching.streams import ResumableStream, Work
 from utils_common.collate import IGNORE
-from utils_common.console import first_few, log
+from utils_common.console import log, tell
 from utils_common.data.cells import Row, as_number, parsed
 from utils_common.data.rows import NOTE, Rows, digest
 from utils_common.data.text_files import BadRow, BadRows
+from utils_common.display import CAVEAT, first_few
 from utils_common.task.rows import COUNT, TEXT
 
 from ..blocks import shuffle_seed, token_features
@@ -83,7 +84,9 @@ def make_chat_rows(
     if split != "test":
         lengths.note(chat.tokenizer, block_size=size)
     generates = split == "test" or (split != "train" and data_args.predict_with_generate)
-    encoder = _Encoder(corpus, edit, chat, size, anatomy.position_limit(config), generates)
+    encoder = _Encoder(
+        corpus, edit, chat, size, anatomy.position_limit(config), generates, data_args.answer_pattern
+    )
     if data_args.streaming and split != "test":
         return ResumableStream(encoder.logged, shuffle_seed(split, args))
     notes = {UNIT: COUNT, NUMBERS: TEXT} | ({QUESTION: TEXT} if generates else {})
@@ -108,6 +111,7 @@ class _Encoder:
     size: int
     positions: int | None
     generates: bool
+    pattern: str | None
 
     def logged(self) -> Iterator[Work]:
         """A stream tells what it has lost when it stops, as it may never be read to its end."""
@@ -116,7 +120,7 @@ class _Encoder:
             yield from self.works(notes)
         finally:
             for note in notes:
-                log.info(note)
+                tell(note)
 
     def works(self, notes: list[str]) -> Iterator[Work]:
         bad_rows, lost = BadRows(self.corpus.skip_bad_rows), Counter[str]()
@@ -132,7 +136,7 @@ class _Encoder:
             notes += bad_rows.summary()
             if lost["rows"]:
                 notes.append(
-                    f"{self.corpus.source.name}: {lost['rows']:,} rows are cut to {self.size} tokens "
+                    f"{CAVEAT}{self.corpus.source.name}: {lost['rows']:,} rows are cut to {self.size} tokens "
                     f"(--block_size), and lose {lost['targets']:,} targets."
                 )
 
@@ -140,7 +144,11 @@ class _Encoder:
         cells = self.edit(row.cells)
         chat = self.chat.with_options(cells.get(OPTIONS))
         try:
-            question = self._question(cells, chat) | {"kept": row.kept} if self.generates else None
+            question = (
+                self._question(cells, chat) | {"kept": row.kept, "number": row.number}
+                if self.generates
+                else None
+            )
             if question and self.corpus.is_test:
                 return [{"input_ids": question["ids"], QUESTION: json.dumps(question)}]
             whole = chat.encode(cells["messages"], cells["tools"])
@@ -168,11 +176,26 @@ class _Encoder:
             reference = answer["content"] if answer["content"].strip() else None
             if "tool_calls" in answer and chat.template:
                 reference = chat.as_generated(chat.template.turn([*messages, answer], tools)[1])
+        if (
+            self.pattern
+            and reference is not None
+            and matched(self.pattern, chat.answer_in(reference)) is None
+        ):
+            raise BadRow(f"its answer, which ends in {reference[-40:]!r}, does not match --answer_pattern.")
         ids = chat.prompt_ids(messages, tools)
         if self.positions and len(ids) >= self.positions:
             raise BadRow(f"the prompt has {len(ids):,} tokens, and fills all {self.positions:,} positions.")
         prompt = messages[0]["content"] if len(messages) == 1 else messages
         return {"id": cells["id"], "prompt": prompt, "reference": reference, "ids": ids}
+
+
+def matched(pattern: str | None, text: str) -> str | None:
+    """The pattern's last match, or that match's group. With no pattern, the whole text."""
+    if not pattern:
+        return text
+    found = [match for match in re.finditer(pattern, text) if match[0]]
+    answer = next((group for group in found[-1].groups() if group is not None), found[-1][0]) if found else ""
+    return answer.strip() or None
 
 
 def _targets(sequence: dict) -> list[int]:

@@ -4,10 +4,10 @@ import json
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
-from ..console import first_few
+from ..display import CAVEAT, first_few
 from ..errors import UserError
 from . import marks
-from .cells import Row, column_key
+from .cells import Formatted, Row, column_key, is_blank
 from .sources import Source
 from .text_files import BadRows
 
@@ -23,6 +23,7 @@ class Account:
         self.columns: dict[str, object] = {}
         self.used: set[str | None] = set()  # columns
         self.events = Counter[str]()  # how many rows each thing happened to
+        self.left_out = Counter[str]()  # by the reason
 
     def rows(self, rows: Iterable[Row], used: Collection[str | None], *places: str) -> Iterator[Row]:
         """Count the rows, and act on their marks. A column that the task has `used` is no mark."""
@@ -30,6 +31,7 @@ class Account:
         watched = marks.known(
             marks.ROW, *places, but={*self.source.layout.ignored_marks, *filter(None, used)}
         )
+        id_column = column_key(self.source.layout.id_column or "")
         for row in rows:
             self.files[row.file] += 1
             self.columns.update(row.cells)
@@ -37,6 +39,8 @@ class Account:
             if found:
                 self._act_on(row, *found)
             else:
+                if id_column and is_blank(row.cells.get(id_column)):
+                    self.events[f"rows have no {id_column!r}, so their id is their number"] += 1
                 row.kept = _kept_of(row, self.source)
                 yield row
 
@@ -52,7 +56,7 @@ class Account:
                 f"--drop_rejected_rows. {otherwise}."
             )
         else:
-            self.events[f"rows are left out, as {cause} and so {mark.meaning}"] += 1
+            self.left_out[f"{cause} and so {mark.meaning}"] += 1
 
     def summary(self) -> list[str]:
         name, layout = self.source.name, self.source.layout
@@ -73,17 +77,28 @@ class Account:
         if self.bad_rows.unread:
             lines.append(f"{name}: not used: {first_few(sorted(self.bad_rows.unread), MOST_NAMES)}")
         lines += [f"{name}: {count:,} {what}." for what, count in self.events.items() if count]
+        lines += [
+            f"{CAVEAT}{name}: {count:,} rows are left out, as {why}." for why, count in self.left_out.items()
+        ]
         return lines + self.bad_rows.summary()
 
 
 def _kept_of(row: Row, source: Source) -> str | None:
     """The row's --keep_columns, and its file if there are several."""
-    kept = {name: row.cells.get(column_key(name)) for name in source.layout.kept_columns}
+    keys = {name: column_key(name) for name in source.layout.kept_columns}
+    kept = {
+        name: row.text(key) if isinstance(row.cells.get(key), Formatted) else row.cells.get(key)
+        for name, key in keys.items()
+    }
     kept = with_kept({"file": row.file}, kept) if len(source.paths) > 1 else kept
     return json.dumps(kept, default=str) if kept else None
 
 
 def with_kept(record: dict, kept: str | Mapping | None) -> dict:
     """Add the kept columns to a record. One with a name that is taken gets `file_` in front."""
-    columns = json.loads(kept) if isinstance(kept, str) else kept or {}
-    return record | {f"file_{name}" if name in record else name: value for name, value in columns.items()}
+    record = dict(record)
+    for name, value in (json.loads(kept) if isinstance(kept, str) else kept or {}).items():
+        while name in record:
+            name = f"file_{name}"
+        record[name] = value
+    return record

@@ -31,7 +31,7 @@ def is_blank(value: object) -> bool:
 
 def as_number(value: object) -> float | None:
     """A finite number, which may have a decimal comma, or None."""
-    text = str(value).strip().replace("\N{MINUS SIGN}", "-")
+    text = str(unformatted(value)).strip().replace("\N{MINUS SIGN}", "-")
     number = float(text.replace(",", ".")) if NUMBER.fullmatch(text) else math.nan
     return number if math.isfinite(number) else None
 
@@ -52,10 +52,15 @@ def parsed(value: object) -> object:
     return value
 
 
-class Unshown(str):
-    """A spreadsheet's bare value, in a format that we cannot show. It is refused if it is used."""
+class Formatted(str):
+    """A spreadsheet's number or date, as its format shows it. As a number, it has all its digits."""
 
-    cause: str
+    bare: str
+    fault: str | None = None  # why it is refused as a text, where we cannot tell what its format shows
+
+
+def unformatted(value: object) -> object:
+    return value.bare if isinstance(value, Formatted) else value
 
 
 @dataclass
@@ -82,8 +87,8 @@ class Row:
         if column not in self.cells:
             raise self.bad(f"there is no {column!r} among its columns ({', '.join(self.cells)})")
         value = self.cells[column]
-        if isinstance(value, Unshown):
-            raise self.bad(value.cause)
+        if isinstance(value, Formatted) and value.fault:
+            raise self.bad(value.fault)
         if is_blank(value):
             if may_be_blank:
                 return value if isinstance(value, str) else ""

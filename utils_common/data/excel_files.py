@@ -14,7 +14,7 @@ from openpyxl.utils.escape import unescape
 
 from .. import private
 from ..errors import UserError
-from .cells import Row, Unshown, column_key
+from .cells import Formatted, Row, column_key
 from .csv_files import HEADER_SEARCH_LINES, Layout, checked_names, find_header, table_rows
 from .excel_formats import as_shown
 from .text_files import BadRows
@@ -51,16 +51,17 @@ def _lines(sheet: Any) -> Iterator[list[str]]:
 
 
 def _text(cell: Any) -> str:
-    if cell.value is None:
-        return ""
-    if (shown := as_shown(cell.value, cell.number_format)) is not None:
-        return unescape(shown).replace("\r\n", "\n")
-    bare = Unshown(cell.value)
-    bare.cause = (
-        f"the cell {cell.coordinate} holds {bare}, and what its format {cell.number_format!r} shows of that "
-        "is not certain. Give it the format Text or yyyy-mm-dd, or save the sheet as CSV"
-    )
-    return bare
+    if cell.value is None or isinstance(cell.value, str):
+        return unescape(cell.value or "").replace("\r\n", "\n")
+    shown, bare = as_shown(cell.value, cell.number_format), as_shown(cell.value, "General") or str(cell.value)
+    text = Formatted(shown or bare)
+    text.bare = bare
+    if shown is None:
+        text.fault = (
+            f"the cell {cell.coordinate} holds {bare}, and what its format {cell.number_format!r} shows of "
+            "that is not certain. Give it the format Text or yyyy-mm-dd, or save the sheet as CSV"
+        )
+    return text
 
 
 def _unmerged(lines: Iterator[list[str]], sheet: Any) -> Iterator[list[str]]:

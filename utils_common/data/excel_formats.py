@@ -25,7 +25,8 @@ def _number(value: float, form: str) -> str | None:
     digits = str(value) if isinstance(value, int) else f"{value:.15g}"  # as many as a sheet keeps
     if form.lower() in ("general", "@"):
         return digits
-    if not (found := NUMBER.fullmatch(form)):
+    # An underscore leaves the room of the character after it.
+    if not (found := NUMBER.fullmatch(re.sub("_.", "", form))):
         return None
     before, grouping, whole, decimals, percent, after = found.groups("")
     exact = Decimal(digits) * (100 if percent else 1)

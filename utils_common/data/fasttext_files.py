@@ -11,7 +11,8 @@ LABEL = re.compile(r"(?<!\S)__label__(\S+)\s*")
 
 
 def is_fasttext(path: Path, encoding: str) -> bool:
-    return bool(LABEL.search(next((line for line in read_lines(path, encoding) if line.strip()), "")))
+    first = next((line for line in read_lines(path, encoding) if line.strip()), "")
+    return bool(LABEL.match(first.lstrip()) or ("\t" not in first and LABEL.search(first)))  # not in a header
 
 
 def read_fasttext(path: Path, encoding: str) -> Iterator[Row]:

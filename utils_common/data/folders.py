@@ -8,7 +8,8 @@ from pathlib import Path
 
 import datasets
 
-from ..console import first_few, log
+from ..console import log
+from ..display import first_few
 from ..errors import UserError
 from .text_files import kind_of
 
@@ -70,7 +71,7 @@ def _account_for(folder: Path, files: list[Path], taken: list[Path], is_declared
     if loose and not is_declared and (alike := [str(path) for path in left if kind_of(path) in kinds]):
         raise UserError(
             f"In {folder}, {loose[0]} has a split's name in its own, so {first_few(alike)} would be left "
-            f"out. Name each split's files, as in --train_file '{folder}/*{''.join(loose[0].suffixes)}'."
+            "out. Name each split's files, by paths or globs, with --train_file and --validation_file."
         )
     if left:
         log.warning(f"{folder}: files that are in no split: {first_few(list(map(str, left)), len(left))}")

@@ -35,10 +35,14 @@ def _is_on(value: object) -> bool:
 
 
 SWITCHES = "weight loss_weight train training trainable loss"
+MEDIA = "image images audio video"
 MARKS = [
     Mark("answer", ROW, _among("reject", "ignore"), ASK, "its label is not accepted, as Prodigy marks it"),
-    Mark("label kto_tag", CONVERSATION, _among("false"), LEAVE_OUT, "its answer is rated as bad"),
-    Mark("image images audio video", CONVERSATION, _is_given, REFUSE, "only text is supported"),
+    Mark("label", CONVERSATION, _among("false"), LEAVE_OUT, "its answer is rated as bad"),
+    Mark("kto_tag", CONVERSATION, _is_off, LEAVE_OUT, "its answer is rated as bad"),
+    Mark("label", CONVERSATION, _is_off, ASK, "its answer may be rated as bad"),
+    Mark(MEDIA, CONVERSATION, _is_given, REFUSE, "only text is supported"),
+    Mark(MEDIA, TURN, _is_given, REFUSE, "only text is supported"),
     Mark(SWITCHES, TURN, _is_off, LEAVE_OUT, "it is no target"),
     Mark(SWITCHES, TURN, lambda value: not _is_on(value), REFUSE, "it should be 0 or 1"),
     Mark("masked", TURN, _is_on, LEAVE_OUT, "it is no target"),

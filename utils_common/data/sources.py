@@ -5,7 +5,7 @@ import json
 import os
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
@@ -17,7 +17,8 @@ import pyarrow.parquet as pq
 
 from .. import private
 from ..arguments import TrainingArguments
-from ..console import first_few, log
+from ..console import log
+from ..display import first_few
 from ..errors import UserError
 from ..flags import DataArguments, ModelArguments, split_commas
 from . import rows, splits
@@ -167,9 +168,13 @@ def layout_of(data_args: DataArguments) -> Layout:
     if quotechar and (len(quotechar) != 1 or quotechar.isspace() or quotechar in (delimiter or ",;|")):
         raise UserError("--quotechar takes one character that is no delimiter, or `none`.")
     names = tuple(split_commas(data_args.column_names) or ()) or None
-    carried = data_args.id_column_name, tuple(split_commas(data_args.keep_columns) or ())
-    marks = tuple(map(column_key, split_commas(data_args.ignore_marks) or ())), data_args.drop_rejected_rows
-    return Layout(data_args.encoding, delimiter, names, quotechar, data_args.sheet_name, *carried, *marks)
+    return replace(
+        Layout(data_args.encoding, delimiter, names, quotechar, data_args.sheet_name),
+        id_column=data_args.id_column_name,
+        kept_columns=tuple(split_commas(data_args.keep_columns) or ()),
+        ignored_marks=tuple(map(column_key, split_commas(data_args.ignore_marks) or ())),
+        drops_rejected=data_args.drop_rejected_rows,
+    )
 
 
 def file_source(given: str | Path | Sequence[str], layout: Layout) -> Source:

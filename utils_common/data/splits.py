@@ -6,11 +6,11 @@ A split is `train`, `validation` or `test`. MNLI adds `_mm`, and one of several 
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import xxhash
 
 from ..errors import UserError
-from .rows import Rows
 from .text_files import unpacked_name
 
 PHASES = {"train": "train", "validation": "eval", "test": "predict"}
@@ -42,7 +42,7 @@ def name_each(paths: Sequence[str]) -> dict[str, str]:
     return {f"validation:{stem}": path for stem, path in zip(stems, paths, strict=True)}
 
 
-def validation_data(data: Mapping[str, Rows]) -> Rows:
+def validation_data(data: Mapping[str, Any]) -> Any:
     """What a Trainer takes as its `eval_dataset`: one data set, several by name, or None."""
     several = {split.partition(":")[2]: rows for split, rows in data.items() if ":" in split}
     return several or data.get("validation")

@@ -9,6 +9,7 @@ from typing import TextIO
 
 from fsspec.compression import compr
 
+from ..display import CAVEAT
 from ..errors import UserError
 
 MAX_ROW_CHARACTERS = 10_000_000
@@ -44,7 +45,7 @@ class BadRows:
         return isinstance(error, BadRow)
 
     def summary(self) -> list[str]:
-        return [f"Skipped {self.count:,} bad rows. The first: {self.first}"] if self.count else []
+        return [f"{CAVEAT}Skipped {self.count:,} bad rows. The first: {self.first}"] if self.count else []
 
 
 def unpacked_name(path: Path) -> Path:

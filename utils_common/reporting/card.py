@@ -11,8 +11,8 @@ import yaml
 
 from .. import lengths
 from ..arguments import TrainingArguments
-from ..console import show
 from ..data import sources
+from ..display import show
 from ..storage import weights
 from . import snippets
 from .board import as_text
@@ -64,7 +64,7 @@ def write(
     settings = {key: getattr(args, key) for key in SETTINGS}
     settings.pop("max_steps" if args.max_steps < 0 else "num_train_epochs")
     settings |= {key: flags[key] for key in flags if flags.get("use_peft") and key.startswith("lora_")}
-    snippet = snippets.usage(model, task, hub_id, length)
+    snippet = snippets.usage(model, task, hub_id, length, flags)
     served = snippets.predictor_usage(args.provenance.columns, hub_id)
     parts = [
         f"---\n{yaml.safe_dump({key: value for key, value in header.items() if value}, sort_keys=False)}---",

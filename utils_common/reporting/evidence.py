@@ -2,7 +2,8 @@
 
 import json
 import math
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 
 from ..errors import UserError
 from ..storage import files
-from .intervals import Measure, Ratio, Resampled, Share
+from .intervals import Measure, Ratio, Resampled, Share, numbered
 
 FORMAT = 2
 KINDS = {kind.__name__: kind for kind in (Share, Ratio, Resampled)}
@@ -23,6 +24,11 @@ class Evidence:
     score_name: str  # what a row's `score` is
     measures: dict[str, Measure]
     split: str = ""
+    flags: dict[str, object] = field(default_factory=dict)  # those that decide what its scores measure
+
+    def units(self) -> np.ndarray:
+        """A number for each row, which its copies share. A column `copy_of` tells them where keys cannot."""
+        return numbered(self.columns.get("copy_of") or self.columns["key"])
 
     def by_key(self) -> "Evidence":
         """Sort the rows, so that two files with the same rows in another order can be paired."""
@@ -44,7 +50,7 @@ def to_json(sets: list[Evidence]) -> str:
         if isinstance(value, np.ndarray | np.generic):
             return value.tolist()
         kind = {"kind": type(value).__name__} if isinstance(value, Measure) else {}
-        return kind | {field.name: getattr(value, field.name) for field in fields(value)}
+        return kind | {part.name: getattr(value, part.name) for part in fields(value)}
 
     return (
         files.valid_json(json.dumps({"format": FORMAT, "sets": sets}, ensure_ascii=False, default=plain))
@@ -59,7 +65,7 @@ def read(folder: Path) -> list[Evidence]:
     stored = [files.read_json(path, ["format", "sets"]) for path in paths]
     if any(file["format"] > FORMAT for file in stored):
         raise UserError(f"{folder} was scored by a later release of everyrank. Upgrade to read it.")
-    load: dict[int, Any] = {1: _from_format_1, 2: _from_format_2}
+    load: dict[int, Any] = {1: partial(_from_format_1, folder), 2: _from_format_2}
     return [load[file["format"]](**one) for file in stored for one in file["sets"]]
 
 
@@ -67,7 +73,9 @@ def _from_format_2(measures: dict, **rest: Any) -> Evidence:
     return Evidence(measures={name: KINDS[one.pop("kind")](**one) for name, one in measures.items()}, **rest)
 
 
-def _from_format_1(task: str, split: str, columns: dict, facts: dict, metrics: list[str]) -> Evidence:
+def _from_format_1(
+    folder: Path, task: str, split: str, columns: dict, facts: dict, metrics: list[str]
+) -> Evidence:
     """Format 1 has no measures, and its further columns tell what they were."""
 
     def measure(name: str) -> Measure:
@@ -87,4 +95,9 @@ def _from_format_1(task: str, split: str, columns: dict, facts: dict, metrics: l
         names = facts["combined"] if name == "combined_score" else [name]
         return Resampled(names, true, said, facts["classes"], facts["are_tags"], facts.get("positive"))
 
-    return Evidence(task, columns, facts["score"], {name: measure(name) for name in metrics}, split)
+    paths = [path for kind in ("eval", "run") if (path := folder / f"{kind}_settings.json").is_file()]
+    settings = files.read_json(paths[0]) if paths and "nats" in columns else {}
+    flags = {name: settings[name] for name in settings.keys() & {"eval_stride", "train_on_inputs"}}
+    if settings.get("block_size") and facts["by"] != "conversation":  # or else it was the model's, or idle
+        flags["block_size"] = settings["block_size"]
+    return Evidence(task, columns, facts["score"], {name: measure(name) for name in metrics}, split, flags)

@@ -1,14 +1,18 @@
-"""A metric's one definition, as plain data. It gives the score, its 95% interval, and a comparison's."""
+"""A metric's one definition, as plain data. It gives the score, its 95% interval, and the score of a sample.
+
+`units` has a number for each row. Rows with the same one, such as copies, are not independent.
+"""
 
 import math
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar, NamedTuple
 
 import numpy as np
-from scipy import stats
+from scipy import special
 
 from . import formulas
 
@@ -16,6 +20,7 @@ LEVEL = 0.95
 RESAMPLES = 1000
 FEWEST_UNITS = 5
 FEWEST_TO_RESAMPLE = 10
+CELLS_AT_ONCE = 1_000_000  # rows times samples
 
 
 class Interval(NamedTuple):
@@ -29,13 +34,35 @@ class Interval(NamedTuple):
         return {name: value for name, value in self._asdict().items() if name != "reason" or value}
 
 
-def _too_few(method: str, units: int, fewest: int) -> Interval:
+def too_few(method: str, units: int, fewest: int) -> Interval:
     return Interval(None, None, method, units, f"it takes {fewest} independent units, and there are {units}")
+
+
+def numbered(names: Sequence | np.ndarray) -> np.ndarray:
+    """Number equal names alike, from 0, in the order in which they first come."""
+    numbers: dict = {}
+    return np.array([numbers.setdefault(name, len(numbers)) for name in np.asarray(names).tolist()], int)
+
+
+@contextmanager
+def _undefined_allowed() -> Iterator[None]:
+    with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
+        yield
+
+
+def scores_of_samples(
+    measure: "Measure", units: np.ndarray, draw: Callable[[int], np.ndarray], samples: int
+) -> np.ndarray:
+    """The score of each sample, or NaN. `draw` says, for so many samples, how often each unit counts."""
+    step = max(1, CELLS_AT_ONCE // len(units))
+    sizes = (min(step, samples - done) for done in range(0, samples, step))
+    with _undefined_allowed():
+        return np.concatenate([measure.of(draw(size).T[units].astype(float)) for size in sizes])
 
 
 @dataclass
 class Share:
-    """The share of independent rows that are right."""
+    """The share of rows that are right."""
 
     PER_ROW: ClassVar = ("right",)
     right: np.ndarray
@@ -47,20 +74,19 @@ class Share:
     def value(self) -> float:
         return float(self.right.mean())
 
-    def interval(self) -> Interval:
-        if (rows := len(self.right)) < FEWEST_UNITS:
-            return _too_few("Wilson", rows, FEWEST_UNITS)
-        low, high = stats.binomtest(int(self.right.sum()), rows).proportion_ci(LEVEL, "wilson")
-        return Interval(float(low), float(high), "Wilson", rows)
+    def of(self, times: np.ndarray) -> np.ndarray:
+        """The score of each sample. `times` has a column for each, which says how often each row counts."""
+        return self.right @ times / times.sum(0)
 
-    def interval_of_gain(self, other: "Share") -> Interval:
-        """Agresti and Min's: half a row is added to each cell, or few changed rows would seem certain."""
-        if (rows := len(self.right)) < FEWEST_UNITS:
-            return _too_few("Agresti-Min", rows, FEWEST_UNITS)
-        won, lost = (other.right & ~self.right).sum() + 0.5, (self.right & ~other.right).sum() + 0.5
-        gain = (won - lost) / (rows + 2)
-        margin = stats.norm.ppf((1 + LEVEL) / 2) * np.sqrt(((won + lost) / (rows + 2) - gain**2) / (rows + 2))
-        return Interval(max(float(gain - margin), -1), min(float(gain + margin), 1), "Agresti-Min", rows)
+    def interval(self, units: np.ndarray | None = None) -> Interval:
+        sizes = np.ones(len(self.right)) if units is None else np.bincount(units)
+        if len(sizes) < FEWEST_UNITS:
+            return too_few("Wilson", len(sizes), FEWEST_UNITS)
+        rows = sizes.sum() ** 2 / (sizes**2).sum()  # Kish's effective number
+        pull = special.ndtri((1 + LEVEL) / 2) ** 2 / rows
+        centre, margin = self.value + pull / 2, math.sqrt(pull * (self.value * (1 - self.value) + pull / 4))
+        low, high = (float((centre + side) / (1 + pull)) for side in (-margin, margin))
+        return Interval(low if self.value else 0.0, high if self.value < 1 else 1.0, "Wilson", len(sizes))
 
 
 @dataclass
@@ -85,39 +111,29 @@ class Ratio:
         with np.errstate(over="ignore"):
             return float(np.exp(self._ratio)) if self.exponential else self._ratio
 
-    def _errors(self) -> np.ndarray:
-        """What each row adds to the ratio's error."""
-        return (self.sums - self._ratio * self.counts) / (self.counts.sum() or 1)
+    def of(self, times: np.ndarray) -> np.ndarray:
+        ratio = self.sums @ times / (self.counts @ times)
+        return np.exp(ratio) if self.exponential else ratio
 
-    def _around(self, centre: float, errors: np.ndarray, counts: np.ndarray) -> Interval:
-        clusters = np.arange(len(errors)) if self.clusters is None else np.asarray(self.clusters)
-        errors = np.bincount(np.unique(clusters[counts > 0], return_inverse=True)[1], errors[counts > 0])
-        method, units = f"ratio, clustered by {self.by}, with Student's t", len(errors)
-        if units < FEWEST_UNITS:
-            return _too_few(method, units, FEWEST_UNITS)
-        standard_error = np.sqrt(units / (units - 1) * (errors**2).sum())
-        margin = float(stats.t.ppf((1 + LEVEL) / 2, units - 1) * standard_error)
-        return Interval(centre - margin, centre + margin, method, units)
-
-    def interval(self) -> Interval:
-        found = self._around(self._ratio, self._errors(), self.counts)
-        if found.low is None or found.high is None:
-            return found
+    def interval(self, units: np.ndarray | None = None) -> Interval:
+        clusters = independent_units(self, np.arange(len(self.sums)) if units is None else units)
+        errors = (self.sums - self._ratio * self.counts) / (self.counts.sum() or 1)  # what each row adds
+        errors = np.bincount(numbered(clusters[self.counts > 0]), errors[self.counts > 0])
+        method, count = f"ratio, clustered by {self.by}, with Student's t", len(errors)
+        if count < FEWEST_UNITS:
+            return too_few(method, count, FEWEST_UNITS)
         # With no spread at all, only the number of clusters tells anything.
         if self.most and self._ratio in (0, self.most):
-            low, high, *_ = Share(np.full(found.units, bool(self._ratio))).interval()
-            bounds = self.most * (low or 0), self.most * (high or 0)
-            return Interval(*bounds, f"Wilson, by {self.by}", found.units)
-        low, high = np.clip(
-            [found.low, found.high], 0 if self.sums.min() >= 0 else -np.inf, self.most
-        ).tolist()
-        if self.exponential:
-            low, high = np.exp([low, high]).tolist()
-        return found._replace(low=low, high=high)
-
-    def interval_of_gain(self, other: "Ratio") -> Interval:
-        before, after = (one._errors() * (one.value if one.exponential else 1) for one in (self, other))
-        return self._around(other.value - self.value, after - before, self.counts + other.counts)
+            low, high, *_ = Share(np.full(count, bool(self._ratio))).interval()
+            return Interval(self.most * (low or 0), self.most * (high or 0), f"Wilson, by {self.by}", count)
+        margin = special.stdtrit(count - 1, (1 + LEVEL) / 2) * np.sqrt(
+            count / (count - 1) * (errors**2).sum()
+        )
+        ends = np.clip(
+            self._ratio + np.array([-margin, margin]), 0 if self.sums.min() >= 0 else -np.inf, self.most
+        )
+        low, high = (np.exp(ends) if self.exponential else ends).tolist()
+        return Interval(low, high, method, count)
 
 
 @dataclass
@@ -127,64 +143,62 @@ class Resampled:
     PER_ROW: ClassVar = ("true", "said")
     names: Sequence[str]
     true: list  # each row's number, or its list of class ids
-    said: list
+    said: list  # the same or, for a score of ranks, its level for each class
     classes: int | None = None  # None for numbers
     are_tags: bool = False  # a row may have any number of classes
     positive: int | None = None
 
-    def __post_init__(self) -> None:
-        self.rows = len(self.true)
-
     @cached_property
     def _formulas(self) -> dict[str, formulas.Score]:
         if self.classes is None:
-            return formulas.of_numbers(np.array(self.true), np.array(self.said))
+            return formulas.of_numbers(np.array(self.true, float), np.array(self.said, float))
+        if self.names[0] in formulas.OF_RANKS:
+            return formulas.of_ranks(self.true, self.said, self.classes)
         return formulas.of_classes(self.true, self.said, self.classes, self.are_tags, self.positive)
 
-    def of(self, times: np.ndarray) -> float:
-        """The score, if each row counts so many times."""
-        return sum(self._formulas[name](times) for name in self.names) / len(self.names)
+    def of(self, times: np.ndarray) -> np.ndarray:
+        return np.mean([self._formulas[name](times) for name in self.names], axis=0)
 
     @property
     def value(self) -> float:
-        return float(self.of(np.ones(self.rows)))
+        with _undefined_allowed():
+            return float(self.of(np.ones((len(self.true), 1)))[0])
 
-    def interval(self) -> Interval:
-        found = self._bootstrap(self.of)
-        if found.low is None or found.high is None:
-            return found
-        if math.isclose(found.low, found.high, abs_tol=1e-12):
-            return Interval(None, None, found.method, found.units, "every resample gives the same score")
-        lows, highs = zip(*(formulas.BOUNDS.get(name, (0.0, 1.0)) for name in self.names), strict=True)
-        return found._replace(low=max(found.low, min(lows)), high=min(found.high, max(highs)))
+    def interval(self, units: np.ndarray | None = None) -> Interval:
+        units = np.arange(len(self.true)) if units is None else units
+        method, count = f"percentile bootstrap of {RESAMPLES} resamples, less its bias", int(units.max()) + 1
+        if count < FEWEST_TO_RESAMPLE:
+            return too_few(method, count, FEWEST_TO_RESAMPLE)
+        random, value = np.random.default_rng(0), self.value
 
-    def interval_of_gain(self, other: "Resampled") -> Interval:
-        return self._bootstrap(lambda times: other.of(times) - self.of(times))
-
-    def _bootstrap(self, score: formulas.Score) -> Interval:
-        method = f"percentile bootstrap of {RESAMPLES} resamples, less its bias"
-        if self.rows < FEWEST_TO_RESAMPLE:
-            return _too_few(method, self.rows, FEWEST_TO_RESAMPLE)
-        with warnings.catch_warnings(action="ignore"):  # about resamples in which a score is not defined
-            result = stats.bootstrap(
-                (np.arange(self.rows),),
-                lambda drawn: score(np.bincount(drawn, minlength=self.rows).astype(float)),
-                n_resamples=RESAMPLES,
-                batch=max(1, 1_000_000 // self.rows),
-                vectorized=False,
-                confidence_level=LEVEL,
-                method="percentile",
-                rng=0,
+        def draw(samples: int) -> np.ndarray:
+            return np.array(
+                [np.bincount(one, None, count) for one in random.integers(0, count, (samples, count))]
             )
-        if not np.isfinite(result.confidence_interval).all():
-            return Interval(None, None, method, self.rows, "the score is not defined in some resamples")
+
+        scores = scores_of_samples(self, units, draw, RESAMPLES)
+        if np.isnan(scores).mean() > (1 - LEVEL) / 2:
+            return Interval(None, None, method, count, "the score is not defined in some resamples")
         # A macro-F1 over small classes is too low, and its resamples are too low by as much again.
-        value = score(np.ones(self.rows))
-        low, high = np.array(result.confidence_interval) - 2 * (result.bootstrap_distribution.mean() - value)
-        return Interval(float(min(low, value)), float(max(high, value)), method, self.rows)
+        low, high = np.nanquantile(scores, [(1 - LEVEL) / 2, (1 + LEVEL) / 2]) - 2 * (
+            np.nanmean(scores) - value
+        )
+        if math.isclose(low, high, abs_tol=1e-12):
+            return Interval(None, None, method, count, "every resample gives the same score")
+        lows, highs = zip(*(formulas.BOUNDS.get(name, (0.0, 1.0)) for name in self.names), strict=True)
+        low, high = max(min(low, value), min(lows)), min(max(high, value), max(highs))
+        return Interval(float(low), float(high), method, count)
 
 
 Measure = Share | Ratio | Resampled
+
+
+def independent_units(measure: Measure, units: np.ndarray) -> np.ndarray:
+    """The `units`, or the measure's own clusters if it has any. A copy then goes to its original's."""
+    if (clusters := getattr(measure, "clusters", None)) is None:
+        return units
+    firsts = np.unique(units, return_index=True)[1]
+    return numbered(np.asarray(clusters)[firsts[units]])
 
 
 def values_of(measures: Mapping[str, Measure]) -> dict[str, float]:

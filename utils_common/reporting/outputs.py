@@ -13,8 +13,9 @@ import transformers
 from torch.nn import Module
 
 from ..arguments import TrainingArguments
-from ..console import log_table, show
+from ..console import caveats, log, log_table
 from ..data import splits
+from ..display import printable, show
 from ..distributed import ranks
 from ..storage import files, lock, owned, results, run_record
 from . import evidence
@@ -125,10 +126,11 @@ class OutputFolder:
 
     def write_intervals(self, rows: Evidence, reported: Mapping[str, float]) -> None:
         """Write the evidence and its intervals, but none for a metric that the script has changed."""
+        units = rows.units()
         for name, measure in list(rows.measures.items()):
             key = splits.named(rows.split, name)
             if math.isclose(measure.value, reported.get(key, math.nan), rel_tol=1e-5, abs_tol=1e-9):
-                self.intervals[key] = measure.interval()
+                self.intervals[key] = measure.interval(units)
             else:
                 del rows.measures[name]
         self.evidence[rows.split], phase = rows, splits.phase_of(rows.split)
@@ -180,6 +182,12 @@ class OutputFolder:
 
     def log_closing_table(self, board: Board) -> None:
         log_table("Results", self.with_intervals(only_scores(self.results)) | self.remarks)
+        weakening = list(caveats)
+        picks = self.args.load_best_model_at_end or self.args.early_stopping_patience is not None
+        if self.is_trained and picks and any(key.startswith("eval_") for key in self.results):
+            weakening.append("The checkpoint is chosen on the validation rows, which flatters their scores.")
+        if weakening:
+            log.info("\n".join(["What weakens these results", *(f"  {printable(one)}" for one in weakening)]))
         paths: dict[str, object] = {"model": self.path} if self.has_model else {}
         if self.args.merge_adapter:
             paths["merged model"] = self.path / owned.MERGED

@@ -3,7 +3,7 @@
 import importlib
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +39,11 @@ generate = pipeline("text-generation", model=model, tokenizer=tokenizer)
 prompt = [{{"role": "user", "content": "Who are you?"}}] if tokenizer.chat_template else "Once upon a time"
 print(generate(prompt, max_new_tokens=20, do_sample=False))""",
 }
+IN_WINDOWS = """\
+cutting = {{"max_length": {length}, "stride": {stride}, "return_overflowing_tokens": True}}
+windows = tokenizer("Your text.", truncation=True, padding=True, return_tensors="pt", **cutting)
+del windows["overflow_to_sample_mapping"]
+print(model(**windows).logits[:{most}].mean(dim=0))  # a text's logits are the mean of its windows'"""
 
 
 def task_of(model: torch.nn.Module) -> str | None:
@@ -46,7 +51,9 @@ def task_of(model: torch.nn.Module) -> str | None:
     return next((task for task, head in HEADS.items() if any(name.endswith(head) for name in names)), None)
 
 
-def usage(model: torch.nn.Module, task: str | None, hub_id: str | None, length: int | None) -> str:
+def usage(
+    model: torch.nn.Module, task: str | None, hub_id: str | None, length: int | None, flags: Mapping
+) -> str:
     """The lines that load the model with transformers and peft alone, and run it."""
     model, inner = weights.unwrap(model), weights.core(model)
     if not isinstance(inner, PreTrainedModel) or not (model is inner or weights.is_peft(model)):
@@ -61,6 +68,8 @@ def usage(model: torch.nn.Module, task: str | None, hub_id: str | None, length: 
         adapting
     )
     run = RUNS.get(str(task), "").format(length=length, all_labels=", top_k=None" if has_tags else "")
+    if task == "text-classification" and flags.get("doc_stride") is not None:
+        run = IN_WINDOWS.format(length=length, stride=flags["doc_stride"], most=flags["max_windows"])
     body = "\n".join([*lines, *first, *adapting, run]).rstrip()
     used = sorted(set(re.findall(r"\b(Auto\w+|pipeline)[.(]", body)))
     imports = (

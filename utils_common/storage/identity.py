@@ -8,8 +8,8 @@ import torch
 from transformers import PreTrainedConfig
 
 from ..arguments import TrainingArguments
-from ..console import first_few
 from ..data import rows
+from ..display import first_few
 from ..distributed import ranks
 from ..roles import roles_in
 from ..user_code import modules_behind

@@ -8,8 +8,9 @@ from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
-from ..console import first_few, log
+from ..console import log
 from ..data.folders import MANIFEST
+from ..display import first_few
 from ..remembered import PROCESSOR_FILES
 from . import files
 

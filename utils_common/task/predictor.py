@@ -10,7 +10,7 @@ import torch
 
 from .. import devices, models, remembered
 from ..batching import batches
-from ..collate import PER_TOKEN, Inputs, PadCollator, to_device, trim
+from ..collate import PER_TOKEN, WINDOWS, Inputs, PadCollator, to_device, trim
 from ..data import user_columns
 from ..data.rows import NOTE
 from ..data.sources import Source, layout_of
@@ -86,7 +86,7 @@ class Predictor:
         pad = models.padding_id(self.config, self.tokenizer)
         collate = PadCollator(pad, None, self.tokenizer.padding_side, (*PER_TOKEN, *extra))
         taken = [
-            {name: row[name] for name in row if name in self.inputs or name in extra} for row in features
+            {name: row[name] for name in row if name in {*self.inputs, *extra, WINDOWS}} for row in features
         ]
         order, parts = [], []
         for numbers in self._plan(taken):

@@ -50,7 +50,8 @@ def write(trainer: Trainer, split: str, outcome: Outcome, metrics: Mapping[str, 
         return
     folder = trainer.output
     if outcome.evidence is not None:
-        folder.write_intervals(replace(outcome.evidence, split=split), metrics)
+        flags = outcome.evidence.flags or trainer.args.provenance.measuring
+        folder.write_intervals(replace(outcome.evidence, split=split, flags=flags), metrics)
     if outcome.predictions is not None:
         lines = (
             json.dumps(row, ensure_ascii=False, default=methodcaller("tolist")) + "\n"

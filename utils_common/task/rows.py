@@ -12,10 +12,11 @@ from transformers import PreTrainedTokenizerBase as Tokenizer
 
 from .. import private
 from ..cache import Cache, token_type
-from ..console import log
+from ..console import tell
 from ..data.account import with_kept
 from ..data.rows import NOTE, column
 from ..data.user_columns import PACKED, Batch
+from ..display import CAVEAT
 from ..errors import UserError
 from .splits import Tables
 
@@ -23,6 +24,7 @@ TEXT, COUNT = Value("string"), Value("int64")
 LINE = "line in the file"
 KEPT = f"{NOTE}columns for its prediction"
 COMMON_COLUMNS = {"id": TEXT, LINE: COUNT, PACKED: TEXT, KEPT: TEXT}  # of every task's tables
+MANY = 0.1  # of the rows
 ROW = "row of the table"  # `tokenize` gets this column, and hands it back with the rows that it keeps
 
 
@@ -33,9 +35,15 @@ def make_features(
     tokenizer: Tokenizer,
     max_length: int,
     labels: object,
+    *,
+    cut_to: str = "",
+    advice: str = "",
     **settings: object,
 ) -> Tables:
-    """Run `tokenize` over each split. It gets each batch and, by name, the arguments that follow `cache`."""
+    """Run `tokenize` over each split. It gets each batch and, by name, `settings` and the three before them.
+
+    `cut_to` names the limit, if that is not `max_length`. `advice` is given when many rows are cut.
+    """
     settings |= {"tokenizer": tokenizer, "max_length": max_length, "labels": labels}
     features = {}
     for split, table in tables.items():
@@ -44,7 +52,9 @@ def make_features(
         except _Fractions:
             made = cache.map(_tokenized, table, tokenize=tokenize, settings=settings, has_marks=False)
         truncated = sum(made["truncated"][:])
-        log.info(f"{split}: using {len(made):,} rows, {truncated:,} truncated to {max_length} tokens")
+        limit, hint = cut_to or f"{max_length} tokens", advice * (truncated >= MANY * len(made))
+        line = f"{split}: using {len(made):,} rows, {truncated:,} truncated to {limit}"
+        tell(CAVEAT * bool(truncated) + line + f". {hint}" * bool(hint))
         features[split] = made.remove_columns("truncated").rename_column(ROW, _row_column(table))
     return features
 
@@ -63,7 +73,9 @@ def _tokenized(batch: Batch, tokenize: Callable[..., Mapping], settings: dict, h
     ids, encodings = columns["input_ids"], getattr(features, "encodings", None) or ()
     if len(encodings) == len(ids):
         columns["truncated"] = [bool(encoding.overflowing) for encoding in encodings]
-    else:  # only a fast tokenizer's own result tells a cut row from one that just fits
+    elif (
+        "truncated" not in columns
+    ):  # only a fast tokenizer's own result tells a cut row from one that just fits
         columns["truncated"] = [_width(row) >= settings["max_length"] for row in ids]
     # Without the column, as many rows as went in are taken to be in their order.
     columns.setdefault(ROW, numbers if len(ids) == len(numbers) else [None] * len(ids))

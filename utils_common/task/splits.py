@@ -8,9 +8,10 @@ from datasets import Dataset, Features
 
 from ..arguments import TrainingArguments
 from ..cache import Cache
-from ..console import log
+from ..console import log, tell
 from ..data import rows, sources
 from ..data.splits import in_phase
+from ..display import CAVEAT
 from ..errors import UserError
 from ..flags import DataArguments, ModelArguments
 
@@ -109,7 +110,9 @@ def hold_out(groups: Sequence, strata: Sequence, percentage: float, seed: int) -
 def note_overlap(split: str, shared: int, rows: int, args: TrainingArguments) -> None:
     args.provenance.overlap[split] = shared
     if shared:
-        log.warning(f"{shared:,} of the {rows:,} {split} rows are also training rows, which flatters scores.")
+        tell(
+            f"{CAVEAT}{shared:,} of the {rows:,} {split} rows are also training rows, which flatters scores."
+        )
 
 
 def labelled_or_not(table: Dataset, *labels: str) -> Dataset:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from transformers import StoppingCriteriaList
 
 from .. import anatomy, console
 from ..arguments import TrainingArguments
@@ -28,7 +29,7 @@ class Generator:
     args: TrainingArguments
     tokenizer: Any
     most: int  # new tokens
-    end: str | None  # the text that ends an answer
+    ends: list[str]  # the texts that end an answer
     takes_padding: bool
     is_sharded: bool
 
@@ -53,9 +54,15 @@ class Generator:
         return [everyones[number] for number in range(len(prompts))]
 
     def _generate(self, model: Any, prompts: list[list[int]], positions: float) -> list[tuple[str, bool]]:
-        tokenizer, end, width = self.tokenizer, self.end, max(map(len, prompts))
+        tokenizer, width = self.tokenizer, max(map(len, prompts))
         stops = anatomy.stop_tokens(weights.core(model))
-        spelt_out = end if end and len(tokenizer.encode(end, add_special_tokens=False)) > 1 else None
+        reach = 2 + max((len(end.encode()) for end in self.ends), default=0)  # a token has a byte at least
+
+        def has_ended(ids: torch.Tensor, *_: object, **__: object) -> torch.Tensor:
+            """transformers' own `stop_strings` would also find one that begins in the prompt."""
+            tails = (decode_answer(tokenizer, row, ())[0] for row in ids[:, width:][:, -reach:].tolist())
+            return torch.tensor([any(end in tail for end in self.ends) for tail in tails], device=ids.device)
+
         # A row is padded with its own first token, which a repetition penalty has counted anyway.
         ids = [prompt[:1] * (width - len(prompt)) + prompt for prompt in prompts]
         mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
@@ -68,11 +75,11 @@ class Generator:
             use_cache=True,
             pad_token_id=next(iter(stops), 0),
             synced_gpus=self.is_sharded,
-            **({"stop_strings": spelt_out, "tokenizer": tokenizer} if spelt_out else {}),
+            stopping_criteria=StoppingCriteriaList([has_ended] if self.ends else []),  # type: ignore[list-item]
         )
         texts = []
         for row in rows[:, width:].tolist():
             text, has_stopped = decode_answer(tokenizer, row, stops)
-            text, ended, _ = text.partition(spelt_out) if spelt_out else (text, "", "")
-            texts.append((text, not (has_stopped or ended)))
+            end = min((text.index(end) for end in self.ends if end in text), default=None)
+            texts.append((text[:end], not has_stopped and end is None))
         return texts

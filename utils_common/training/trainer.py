@@ -197,6 +197,10 @@ class Trainer(transformers.Trainer):
         kept = {name: value for name, value in inputs.items() if name not in dropped}
         return kept | self.passes.flat_keywords(inputs)
 
+    def model_for(self, model: Any, inputs: Inputs) -> Any:
+        """Return the model as `compute_loss` and `prediction_step` should get it for this batch."""
+        return model
+
     def compute_loss(self, model: torch.nn.Module, inputs: Inputs, *others: Any, **keywords: Any) -> Any:
         plan = self.passes.flat_keywords(inputs)
         return super().compute_loss(model, {**inputs, **plan} if plan else inputs, *others, **keywords)
@@ -293,7 +297,9 @@ class Trainer(transformers.Trainer):
         def predict(inputs: Inputs) -> tuple:
             wanted = "inputs" in self.args.include_for_metrics
             main_input = inputs[getattr(model, "main_input_name", "input_ids")] if wanted else None
-            loss, logits, labels = self.prediction_step(model, inputs, loss_only, ignore_keys=ignore_keys)
+            loss, logits, labels = self.prediction_step(
+                self.model_for(model, inputs), inputs, loss_only, ignore_keys=ignore_keys
+            )
             if loss is not None:
                 losses.require_loss_func_was_used(self.compute_loss_func)
             if logits is not None and self.preprocess_logits_for_metrics is not None:

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING
 from transformers import PreTrainedModel
 
 from ...collate import to_device
-from ...console import first_few, log
+from ...console import log
+from ...display import first_few
 from ...distributed import ranks
 from ...errors import UserError
 from ...storage import owned, weights

@@ -80,7 +80,8 @@ def _try_loss(trainer: "Trainer") -> None:
 
     def summed_loss(rows: list[dict], is_flat: bool) -> torch.Tensor:
         inputs = trainer.passes.move(collate(rows), least_padding=1 if is_flat else None)
-        loss = trainer.compute_loss(trainer.model, inputs, num_items_in_batch=trainer.divisor(inputs))
+        model = trainer.model_for(trainer.model, inputs)
+        loss = trainer.compute_loss(model, inputs, num_items_in_batch=trainer.divisor(inputs))
         return loss * trainer.count_targets(inputs)
 
     if rows:

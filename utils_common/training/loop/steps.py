@@ -195,7 +195,7 @@ class Loop:
         unset = [weight for weight in self.model.parameters() if weight.grad is None] if copies else []
         syncing = nullcontext() if reduces else accelerator.no_sync(self.model)
         with syncing, trainer.passes.running(batch, is_training=True) as inputs:
-            loss = trainer.training_step(self.model, inputs, targets or 1)
+            loss = trainer.training_step(trainer.model_for(self.model, inputs), inputs, targets or 1)
         for weight in unset:  # a first gradient lies in a CUDA graph's buffer, which the next pass reuses
             if weight.grad is not None:
                 weight.grad = weight.grad.clone()
