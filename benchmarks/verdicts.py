@@ -10,17 +10,18 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+from scipy import special
 
 from utils_common.directions import lower_is_better
 from utils_common.reporting import gains
-from utils_common.reporting.intervals import Measure, Ratio
+from utils_common.reporting.intervals import Measure, Ratio, Resampled, Share
 from utils_glue import Labels, scores
 from utils_glue.tasks import TASKS
 
 Random = np.random.Generator
 Models = list[dict[str, Measure]]
 CHANGED_ROWS = 8  # on average, where few differ
-GAIN, SEED_SPREAD = 0.5, 0.2  # in the signal's strength, beside noise of 1
+GAIN, SEED_SPREADS = 0.5, (0.3, 0.03)  # in the signal's strength, beside noise of 1
 
 
 class Case(NamedTuple):
@@ -96,13 +97,27 @@ def documents(random: Random, case: Case) -> Models:
     return [{"loss": Ratio(one, tokens), "perplexity": Ratio(one, tokens, exponential=True)} for one in nats]
 
 
-KINDS = (two_classes, rare_classes, tags, regression, answers, documents)
+def confidences(random: Random, case: Case) -> Models:
+    """Models that are equally well calibrated. One's confidences fill a single bin, and the other's many."""
+    models: Models = []
+    for strength, spread, noise in zip(
+        case.strengths, (0.01, 0.25), _noises(random, case, (case.rows,)), strict=True
+    ):
+        sure = 0.75 + random.uniform(-spread, spread, case.rows)
+        is_right = special.ndtr(noise) < sure - (max(case.strengths) - strength) / 4
+        models.append(
+            {"calibration_error": Resampled(["calibration_error"], is_right.tolist(), sure.tolist())}
+        )
+    return models
 
 
-def winners(models: Models, rows: int, seeds: int = 1, only: str | None = None) -> dict[str, int | None]:
+KINDS = (two_classes, rare_classes, confidences, tags, regression, answers, documents)
+
+
+def winners(models: Models, rows: int, seeds: int = 1) -> dict[str, int | None]:
     """For each metric, the best group if it is named better than another."""
     found = {}
-    for name in (name for name in models[0] if only in (None, name)):
+    for name in models[0]:
         runs = [
             [one[name] for one in models[first : first + seeds]] for first in range(0, len(models), seeds)
         ]
@@ -115,22 +130,27 @@ def winners(models: Models, rows: int, seeds: int = 1, only: str | None = None) 
     return found
 
 
-def rates(kind: Callable, case: Case, trials: int, only: str | None = None) -> dict[str, float]:
+def rates(kind: Callable, case: Case, trials: int) -> dict[str, float]:
     """The share of trials with any winner or, if the last model is stronger, with that one."""
     random, named = np.random.default_rng(0), defaultdict[str, float](float)
     for _ in range(trials):
-        for name, best in winners(kind(random, case), case.rows, only=only).items():
+        for name, best in winners(kind(random, case), case.rows).items():
             named[name] += (best is not None if len(set(case.strengths)) == 1 else best == 1) / trials
     return named
 
 
-def sweep_rate(groups: int, seeds: int, gain: float, trials: int, rows: int = 200) -> float:
-    """The same for accuracy, where each run's strength varies by its seed, and twice as much in one group."""
+def sweep_rate(groups: int, seeds: int, gain: float, trials: int, rows: int = 1000) -> float:
+    """The same for accuracy, where each run's strength varies by its seed, in some groups far more."""
     random, named = np.random.default_rng(0), 0
     for _ in range(trials):
-        spreads = np.repeat([2 * SEED_SPREAD, *[SEED_SPREAD] * (groups - 1)], seeds)
+        spreads = np.repeat(np.resize(SEED_SPREADS, groups), seeds)
         strengths = random.normal(2, spreads) + gain * (np.arange(groups * seeds) >= (groups - 1) * seeds)
-        best = winners(rare_classes(random, Case(rows, False, strengths.tolist())), rows, seeds, "accuracy")
+        case = Case(rows, False, strengths.tolist())
+        runs: Models = [
+            {"accuracy": Share(one + noise > 2)}
+            for one, noise in zip(strengths, _noises(random, case, (rows,)), strict=True)
+        ]
+        best = winners(runs, rows, seeds)
         named += best["accuracy"] == groups - 1 if gain else best["accuracy"] is not None
     return named / trials
 

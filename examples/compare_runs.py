@@ -65,6 +65,9 @@ def require_one_measure(scored: Scored) -> None:
     seen: dict[str, tuple[Path, object]] = {}
     for folder, one in scored.items():
         for name, value in one.flags.items():
+            if value == evidence.UNKNOWN:
+                note(f"Warning: {folder} does not tell its --{name}. This holds only if all have the same.")
+                continue
             other, its_value = seen.setdefault(name, (folder, value))
             if value != its_value:
                 raise UserError(
@@ -168,7 +171,8 @@ def rank(key: str, scores: list[gains.Scores], groups: dict[str, list[Path]]) ->
 
 
 def compare_sweep(folders: list[Path], metric: str | None, as_json: bool) -> None:
-    sets, (groups, repeats) = shared_sets(folders), sweeps.group(folders)
+    sets = shared_sets(folders)
+    groups, repeats = sweeps.group({folder: one.reading for folder, one in sets[0].items()})
     for folder in repeats:
         note(f"Warning: {folder} repeats another run, seed and all, and is left out.")
     found = {key: rank(key, one, groups) for key, one in metrics_of(sets, [*groups.values()], metric).items()}

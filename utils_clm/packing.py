@@ -91,11 +91,10 @@ def pack(
 ) -> Iterator[dict]:
     """Windows of `size` tokens that move by `stride`, down to the last short one.
 
-    `labels` leaves out the tokens that an earlier window has scored. Each window also says how
-    many bytes it scores and how many of the user's rows it is the first to reach. With `by`,
-    each token also tells its bytes, its document and its unit: that `document`, or its `run` of text.
-    The first `skip`
-    tokens are left out. With `apart`, no window holds two documents.
+    `labels` leaves out the tokens that an earlier window has scored. Each window also says how many bytes
+    it scores and how many of the user's rows it is the first to reach. With `by`, each token also tells its
+    bytes, its document and its unit: that `document`, or its `run` of text. The first `skip` tokens are left
+    out. With `apart`, no window holds two documents.
     """
     waiting: dict[str, np.ndarray] = {}  # a value for each token that is not behind us yet
     scored = rows = 0  # how many tokens at the front the last window covered
@@ -112,8 +111,10 @@ def pack(
 
     for piece in pieces:
         if apart and piece["rows"] and len(piece["ids"]) and len(waiting.get("ids", ())):
-            yield window()
-            waiting, scored, rows = {}, 0, 0
+            if len(waiting["ids"]) > 1:  # a lone token has nothing to score
+                yield window()
+                rows = 0
+            waiting, scored = {}, 0
         new = {name: np.asarray(piece[name], dtype=np.int32) for name in ("ids", "bytes")}
         new |= {name: np.asarray(piece[name], dtype=np.float32) for name in added_columns(piece)}
         if by:
@@ -134,5 +135,5 @@ def pack(
             yield window()
             waiting = {name: values[stride:] for name, values in waiting.items()}
             scored, rows = size - stride, 0
-    if len(waiting.get("ids", ())):
+    if len(waiting.get("ids", ())) > (apart and not rows):
         yield window()

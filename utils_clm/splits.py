@@ -39,6 +39,9 @@ def find_corpora(
     """Each split that the run needs. Local files are read through once, to check and count them."""
     if args.do_train and data_args.streaming and args.max_steps <= 0 and not args.dry_run:
         raise UserError("Training with --streaming needs --max_steps, because a stream has no length.")
+    idle = args.provenance.given & {"answer_pattern", "stop_strings"}
+    if idle and args.do_eval and not (data_args.predict_with_generate or args.do_predict or args.do_train):
+        raise UserError(f"--{min(idle)} would do nothing. Add --predict_with_generate or --do_predict.")
     dataset = (
         sources.open_dataset(data_args, model_args, data_args.streaming) if data_args.dataset_name else {}
     )

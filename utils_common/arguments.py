@@ -43,6 +43,7 @@ class Provenance:
     taken: set[str] = field(default_factory=set)  # those that come from the model's folder
     saved: dict[str, object] = field(default_factory=dict)  # those that are saved with the model
     measuring: dict[str, object] = field(default_factory=dict)  # those that decide what a score measures
+    reading: dict[str, object] = field(default_factory=dict)  # all that may be saved with it, as they are
     data: dict[str, str] = field(default_factory=dict)  # each split's digest
     overlap: dict[str, int] = field(default_factory=dict)  # each validation set's rows that are trained on
     columns: list[str] = field(default_factory=list)  # of a row to predict on, for the card

@@ -64,6 +64,7 @@ def parse_flags(doc: str | None, *groups: type) -> tuple[Any, ...]:
     changed = (name for name, role in roles.items() if role.saved and values[name] != defaults[name])
     args.provenance.saved = {name: settings[name] for name in changed}
     args.provenance.measuring = {name: settings[name] for name in settings if roles[name].measures}
+    args.provenance.reading = {name: settings[name] for name in settings if roles[name].saved}
     own, settled = roles_in(*groups[:-1]).keys() & settings.keys(), settings | vars(args)
     args.provenance.task = {name: settings[name] for name in sorted(own) if roles[name].decides_in(settled)}
     console.quieten_libraries(args)

@@ -59,10 +59,8 @@ def probability_measures(logits: np.ndarray, true: np.ndarray, labels: Labels) -
             probabilities_of(logits, labels),
             true > 0 if labels.are_tags else np.eye(count, dtype=bool)[true],
         )
-        positive = labels.number("1")  # of two classes, only that one is ranked
-        ranked = (
-            [1 if positive is None else int(positive)] if count == 2 and not labels.are_tags else range(count)
-        )
+        positive = labels.aliases.get("1", 1)  # of two classes only the second is ranked, by the data's order
+        ranked = [positive] if count == 2 and not labels.are_tags else range(count)
         if ranked := [number for number in ranked if 0 < is_true[:, number].sum() < len(true)]:
             ids = [np.flatnonzero(row).tolist() for row in is_true[:, ranked]]
             levels = np.array([formulas.levels_of(shares[:, n], is_true[:, n]) for n in ranked], np.int32).T

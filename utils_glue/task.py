@@ -42,11 +42,16 @@ class Classification(Task):
     def make_features(self, tokenize: Callable, tables: Tables, **own: Any) -> Features:
         stride, most = self.flags[WindowArguments].doc_stride, self.flags[WindowArguments].max_windows
         if stride is None:
+            if "max_windows" in self.flags.training.provenance.given and most != WindowArguments.max_windows:
+                raise UserError("--max_windows would do nothing without --doc_stride.")
             advice = f"To read long texts whole, add --doc_stride {self.max_length // 4}."
             return super().make_features(tokenize, tables, advice=advice, **own)
         windowing = Windowing.fit(self.tokenizer, self.max_length, stride)
         windowed = partial(in_windows, tokenize=tokenize, windowing=windowing, most=most)
-        return super().make_features(windowed, tables, cut_to=f"{most} windows (--max_windows)", **own)
+        cut_to = f"{most} windows (--max_windows)"
+        if any(table["text_pair"][0] is not None for table in tables.values()):
+            cut_to += f", or to {windowing.max_question} tokens of the shorter text (--max_seq_length)"
+        return super().make_features(windowed, tables, cut_to=cut_to, **own)
 
     def trainer_options(self, features: Features) -> dict[str, Any]:
         def logits_alone(outputs: Any, _: object) -> Any:

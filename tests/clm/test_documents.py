@@ -9,6 +9,7 @@ import transformers
 
 from tests.helpers import plain, tiny
 from tests.helpers.launch import lines, results, script, slow
+from utils_clm.packing import pack
 
 SIZE = 32
 GENERATOR = random.Random(0)
@@ -73,3 +74,8 @@ def test_training_and_each_documents_loss_equal_a_plain_loop(models, tmp_path, r
         pytest.approx(one, abs=1e-5) for one in expected
     ]
     assert results(tmp_path / "out")["eval_samples"] == len(TEXTS)
+
+
+def test_a_document_that_just_fills_its_blocks_leaves_no_block_without_a_target():
+    pieces = [{"ids": range(5), "bytes": [1] * 5, "rows": 1}] * 2
+    assert [(len(row["input_ids"]), row["rows"]) for row in pack(pieces, 4, 4, apart=True)] == [(4, 1)] * 2

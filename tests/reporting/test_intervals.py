@@ -133,7 +133,7 @@ def test_equally_good_models_seldom_get_a_winner_and_a_clear_gain_is_found(kind)
 
 
 def test_the_seeds_noise_names_no_winner():
-    assert verdicts.sweep_rate(2, 3, 0, trials=60, rows=500) * 60 <= stats.binom.ppf(0.999, 60, 0.05)
+    assert verdicts.sweep_rate(2, 2, 0, trials=200, rows=300) * 200 <= stats.binom.ppf(0.999, 200, 0.05)
 
 
 def classifiers(random, rows):

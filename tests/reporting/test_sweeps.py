@@ -12,12 +12,14 @@ from utils_common.reporting.intervals import Share
 COMPARE = ROOT / "examples/compare_runs.py"
 
 
-def write_run(folder, right, **flags):
+def write_run(folder, right, reading=(), **flags):
     """A folder as a run with these flags leaves it, which has the first `right` of 400 rows right."""
     folder.mkdir()
     marks = np.arange(400) < right
     columns = {name: list(map(str, range(400))) for name in ("key", "id", "output")} | {"score": marks * 1}
-    found = evidence.Evidence("glue", columns, "right", {"accuracy": Share(marks)}, "validation")
+    found = evidence.Evidence(
+        "glue", columns, "right", {"accuracy": Share(marks)}, "validation", {}, dict(reading)
+    )
     (folder / "eval_evidence.json").write_text(evidence.to_json([found]))
     (folder / "run_record.json").write_text(
         json.dumps({"identity": flags | {"starting weights": str(folder)}})
@@ -42,6 +44,16 @@ def test_groups_their_names_and_their_verdicts(tmp_path):
     assert (found[0]["mean"], found[0]["spread"]) == pytest.approx((0.94, 0.01))
     assert "unmeasured" not in script(COMPARE, folders, cwd=tmp_path).ok().log
     assert "unmeasured" in script(COMPARE, "0.001-0 0.0001-0 1e-05-0", cwd=tmp_path).ok().log
+
+
+def test_one_model_that_reads_in_two_ways_makes_two_groups(tmp_path):
+    for name, seed, windows in ("a", 1, 1), ("b", 1, 32), ("c", 2, 32):
+        write_run(tmp_path / name, 200, {"max_windows": windows}, seed=seed, max_windows=32)
+    found = json.loads(script(COMPARE, "a b c --json", cwd=tmp_path).ok().log)["eval_accuracy"]
+    assert [(one["group"], one["folders"]) for one in found] == [
+        ("--max_windows 1", ["a"]),
+        ("--max_windows 32", ["b", "c"]),
+    ]
 
 
 def test_it_needs_no_torch(tmp_path):

@@ -14,6 +14,7 @@ from ..storage import files
 from .intervals import Measure, Ratio, Resampled, Share, numbered
 
 FORMAT = 2
+UNKNOWN = "unknown"  # the value of a flag that a folder does not tell
 KINDS = {kind.__name__: kind for kind in (Share, Ratio, Resampled)}
 
 
@@ -25,6 +26,7 @@ class Evidence:
     measures: dict[str, Measure]
     split: str = ""
     flags: dict[str, object] = field(default_factory=dict)  # those that decide what its scores measure
+    reading: dict[str, object] = field(default_factory=dict)  # those by which the model has read its rows
 
     def units(self) -> np.ndarray:
         """A number for each row, which its copies share. A column `copy_of` tells them where keys cannot."""
@@ -98,6 +100,6 @@ def _from_format_1(
     paths = [path for kind in ("eval", "run") if (path := folder / f"{kind}_settings.json").is_file()]
     settings = files.read_json(paths[0]) if paths and "nats" in columns else {}
     flags = {name: settings[name] for name in settings.keys() & {"eval_stride", "train_on_inputs"}}
-    if settings.get("block_size") and facts["by"] != "conversation":  # or else it was the model's, or idle
-        flags["block_size"] = settings["block_size"]
+    if "nats" in columns and facts["by"] != "conversation":
+        flags |= {"packing": True, "block_size": settings.get("block_size") or UNKNOWN}
     return Evidence(task, columns, facts["score"], {name: measure(name) for name in metrics}, split, flags)

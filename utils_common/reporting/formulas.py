@@ -81,6 +81,16 @@ def of_ranks(true_ids: list, levels: list, classes: int) -> dict[str, Score]:
     return {"roc_auc": mean_of(area), "average_precision": mean_of(precision)}
 
 
+def _bins(confidences: np.ndarray) -> np.ndarray:
+    return (np.ceil(confidences * CALIBRATION_BINS).astype(int) - 1).clip(0, CALIBRATION_BINS - 1)
+
+
+def calibration_error_by_chance(is_right: np.ndarray, confidences: np.ndarray) -> float:
+    """What the rows' noise adds to the calibration error, at most and on average."""
+    variances = np.bincount(_bins(confidences), (is_right - confidences) ** 2)
+    return float(np.sqrt(2 / np.pi * variances).sum() / len(is_right))
+
+
 def of_numbers(true: np.ndarray, said: np.ndarray) -> dict[str, Score]:
     """The scores of a regression; and of confidences, where `true` says whether each row is right."""
 
@@ -95,8 +105,7 @@ def of_numbers(true: np.ndarray, said: np.ndarray) -> dict[str, Score]:
         return (tied.cumsum(0) - tied / 2)[level]
 
     def calibration_error(times: np.ndarray) -> np.ndarray:
-        bins = (np.ceil(said * CALIBRATION_BINS).astype(int) - 1).clip(0, CALIBRATION_BINS - 1)
-        return np.abs(_by_level(bins, CALIBRATION_BINS, true - said) @ times).sum(0) / times.sum(0)
+        return np.abs(_by_level(_bins(said), CALIBRATION_BINS, true - said) @ times).sum(0) / times.sum(0)
 
     return {
         "pearson": lambda times: pearson(true[:, None], said[:, None], times),

@@ -24,6 +24,7 @@ class Scores(NamedTuple):
     values: np.ndarray  # each run's
     halves: np.ndarray  # their mean on each half
     units: int
+    excess: float  # by how much chance may raise them
 
 
 def score_groups(groups: Sequence[Sequence[Measure]], units: np.ndarray) -> list[Scores]:
@@ -39,7 +40,12 @@ def score_groups(groups: Sequence[Sequence[Measure]], units: np.ndarray) -> list
         )
 
     return [
-        Scores(np.array([one.value for one in runs]), np.mean(list(map(on_halves, runs)), axis=0), count)
+        Scores(
+            np.array([one.value for one in runs]),
+            np.mean(list(map(on_halves, runs)), axis=0),
+            count,
+            max(getattr(one, "excess", 0) for one in runs),
+        )
         for runs in groups
     ]
 
@@ -61,7 +67,7 @@ def interval_of_gain(old: Scores, new: Scores, groups: int = 2) -> Interval:
     low, high = np.sort(np.where(undefined, -np.inf, gains))[place], np.sort(gains)[~place]
     if not np.isfinite([low, high, gain]).all():
         return Interval(None, None, METHOD, old.units, "the score is not defined on some halves of the rows")
-    low, high = min(low, gain), max(high, gain)
+    low, high = min(low, gain) - new.excess, max(high, gain) + old.excess
     if margin := _margin_of_seeds(old.values, new.values, tail):
         low, high = gain - math.hypot(gain - low, margin), gain + math.hypot(high - gain, margin)
     return Interval(float(low), float(high), METHOD, old.units)
@@ -72,5 +78,5 @@ def _margin_of_seeds(old: np.ndarray, new: np.ndarray, tail: float) -> float:
     if not (measured := [values for values in (old, new) if len(values) > 1]):
         return 0
     variance = sum((one if len(one) > 1 else measured[0]).var(ddof=1) / len(one) for one in (old, new))
-    freedom = len(measured) * (min(map(len, measured)) - 1)
+    freedom = min(map(len, measured)) - 1  # Hsu's, which holds however the two spreads differ
     return float(special.stdtrit(freedom, 1 - tail) * math.sqrt(variance))

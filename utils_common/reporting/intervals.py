@@ -164,6 +164,13 @@ class Resampled:
         with _undefined_allowed():
             return float(self.of(np.ones((len(self.true), 1)))[0])
 
+    @property
+    def excess(self) -> float:
+        """By how much chance may raise the score, in a way that resampling does not show."""
+        if "calibration_error" not in self.names:
+            return 0
+        return formulas.calibration_error_by_chance(np.array(self.true, float), np.array(self.said))
+
     def interval(self, units: np.ndarray | None = None) -> Interval:
         units = np.arange(len(self.true)) if units is None else units
         method, count = f"percentile bootstrap of {RESAMPLES} resamples, less its bias", int(units.max()) + 1
@@ -186,7 +193,7 @@ class Resampled:
         if math.isclose(low, high, abs_tol=1e-12):
             return Interval(None, None, method, count, "every resample gives the same score")
         lows, highs = zip(*(formulas.BOUNDS.get(name, (0.0, 1.0)) for name in self.names), strict=True)
-        low, high = max(min(low, value), min(lows)), min(max(high, value), max(highs))
+        low, high = max(min(low, value) - self.excess, min(lows)), min(max(high, value), max(highs))
         return Interval(float(low), float(high), method, count)
 
 

@@ -1,6 +1,7 @@
 """Which output folders differ only in their seed, and what to call each such group."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Mapping
 from pathlib import Path
 
 import xxhash
@@ -30,13 +31,17 @@ def facts_of(folder: Path, follow: bool = True) -> Facts:
         return identity | {name: settings[name] for name in SOURCES if name in settings}
     model = scoring.get("model_name_or_path")
     if follow and model and Path(model, "run_record.json").is_file():  # a run's model, scored elsewhere
-        return scoring | facts_of(Path(model), follow=False)
+        return facts_of(Path(model), follow=False)
     return scoring or {"folder": str(folder)}
 
 
-def group(folders: Sequence[Path]) -> tuple[dict[str, list[Path]], list[Path]]:
-    """The groups by name, and the folders that only repeat another, seed and all."""
-    facts = {folder: {name: _text(one) for name, one in facts_of(folder).items()} for folder in folders}
+def group(readings: Mapping[Path, Facts]) -> tuple[dict[str, list[Path]], list[Path]]:
+    """The groups by name, and the folders that only repeat another, seed and all.
+
+    `readings` has, for each folder, the flags by which its model has read the rows that it was scored on.
+    """
+    known = {folder: facts_of(folder) | reading for folder, reading in readings.items()}
+    facts = {folder: {name: _text(name, one) for name, one in known[folder].items()} for folder in known}
     names = dict.fromkeys(name for one in facts.values() for name in one if name not in IMPLIED)
     # A flag that only some know is from another release. One such as --lora_r follows another that differs.
     varied = [name for name in names if len({one[name] for one in facts.values() if name in one}) > 1]
@@ -53,8 +58,9 @@ def group(folders: Sequence[Path]) -> tuple[dict[str, list[Path]], list[Path]]:
     return {title: list(runs.values()) for title, runs in zip(titles, members.values(), strict=True)}, repeats
 
 
-def _text(value: object) -> str:
-    return " ".join(map(str, value)) if isinstance(value, list) else str(value)
+def _text(name: str, value: object) -> str:
+    words = map(str, value if isinstance(value, list) else [value])
+    return " ".join(map(os.path.normpath, words) if name in SOURCES else words)
 
 
 def _title(facts: tuple[tuple[str, str | None], ...], with_digests: bool) -> str:

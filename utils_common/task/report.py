@@ -50,8 +50,9 @@ def write(trainer: Trainer, split: str, outcome: Outcome, metrics: Mapping[str, 
         return
     folder = trainer.output
     if outcome.evidence is not None:
-        flags = outcome.evidence.flags or trainer.args.provenance.measuring
-        folder.write_intervals(replace(outcome.evidence, split=split, flags=flags), metrics)
+        known = trainer.args.provenance
+        flags, reading = outcome.evidence.flags or known.measuring, known.reading | known.saved
+        folder.write_intervals(replace(outcome.evidence, split=split, flags=flags, reading=reading), metrics)
     if outcome.predictions is not None:
         lines = (
             json.dumps(row, ensure_ascii=False, default=methodcaller("tolist")) + "\n"
