@@ -9,6 +9,7 @@ import openpyxl
 import pytest
 import torch
 import transformers
+from torch.distributed.algorithms._checkpoint import checkpoint_wrapper
 
 from tests.helpers.launch import ROOT
 from utils_clm import ClmTrainer
@@ -24,6 +25,10 @@ OWNERS = {
     "_is_accelerate_prepared": accelerate.Accelerator,
     "_original_forward": accelerate.Accelerator,
     "_get_source": openpyxl.worksheet._read_only.ReadOnlyWorksheet,
+    "_checkpoint_wrapped_module": checkpoint_wrapper,
+    "_apply": torch.nn.Module,
+    "_init_weights": transformers.PreTrainedModel,
+    "_is_hf_initialized": transformers.PreTrainedModel,
     "_version": torch.Tensor,
     "_no_split_modules": transformers.PreTrainedModel,
     "_keys_to_ignore_on_save": transformers.PreTrainedModel,

@@ -13,7 +13,10 @@ class ClmModelArguments(ModelArguments):
     model_type: str | None = flag(None, "To train from scratch: the architecture, such as gpt2 or llama.")
     config_overrides: str | None = flag(None, "To train from scratch: settings, as in n_layer=2,n_embd=64.")
     dtype: str = flag(
-        "float32", "The weights' type.", choices=["float32", "bfloat16", "float16", "auto"], saved=True
+        "float32",
+        "The type of weights that are not trained.",
+        choices=["float32", "bfloat16", "float16", "auto"],
+        saved=True,
     )
 
     def __post_init__(self) -> None:

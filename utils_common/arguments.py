@@ -59,6 +59,12 @@ class TrainingArguments(transformers.TrainingArguments):
     early_stopping_patience: int | None = flag(None, "Stop after this many evaluations with no new best.")
     sigterm_timeout: float = setting(25.0, "Seconds to save a checkpoint after SIGTERM. torchrun allows 30.")
     merge_adapter: bool = setting(False, "Also save a LoRA model, merged into its base, in merged/.")
+    pure_bf16: bool = flag(
+        False, "Train in bfloat16, at half the memory. Updates under 0.2%% of a weight are lost."
+    )
+    save_dtype: str | None = setting(
+        None, "The final model's type.", choices=["float32", "bfloat16", "float16"]
+    )
     check_saved_model: bool = setting(True, "Load the saved model again, and fail if it answers otherwise.")
     use_kernels: bool = setting(False, "Download fused kernels from the Hub, and run the model on them.")
     dry_run: bool = setting(False, "Check the data, and try one step, one batch and one save.", usual=True)
@@ -68,7 +74,7 @@ class TrainingArguments(transformers.TrainingArguments):
         self._refuse_unsafe_modes()
         ranks.join(self.ddp_backend or ("gloo" if self.use_cpu else None), self.ddp_timeout)
         if ranks.launched() and not self.use_cpu:
-            placement.check_gpus(shards=bool(self.fsdp) or os.getenv("ACCELERATE_USE_FSDP") == "true")
+            placement.check_gpus(self.shards_model)
         super().__post_init__()
         if self.n_gpu > 1:  # that would mean DataParallel
             log.warning(f"Using one of {self.n_gpu} GPUs. Launch with torchrun to use them all.")
@@ -80,6 +86,14 @@ class TrainingArguments(transformers.TrainingArguments):
     @property
     def output_path(self) -> Path:
         return Path(str(self.output_dir))
+
+    @property
+    def shards_model(self) -> bool:
+        return bool(self.fsdp) or os.getenv("ACCELERATE_USE_FSDP") == "true"
+
+    @property
+    def type_to_save(self) -> torch.dtype | None:
+        return getattr(torch, self.save_dtype) if self.save_dtype else None
 
     @property
     def seed_for_data(self) -> int:
@@ -112,6 +126,7 @@ class TrainingArguments(transformers.TrainingArguments):
         self.__dict__ |= state | {"provenance": Provenance(**state["provenance"])}
 
     def _set_safe_defaults(self) -> None:
+        self.bf16: bool = self.bf16 or self.pure_bf16
         self.eval_batches_grow = self.per_device_eval_batch_size is None
         if self.eval_batches_grow:
             self.per_device_eval_batch_size = 8

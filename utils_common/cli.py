@@ -16,7 +16,7 @@ from typing import Any, NoReturn, cast
 from transformers import HfArgumentParser
 from transformers.hf_argparser import string_to_bool
 
-from . import console, remembered, usage
+from . import console, memory, remembered, usage
 from .arguments import TrainingArguments, require_same_settings
 from .display import printable_lines
 from .distributed import ranks
@@ -135,7 +135,8 @@ def _refuse_repeats(words: list[str], actions: dict[str, argparse.Action]) -> No
 def run(main: Callable[[], None]) -> None:
     """Call `main`, and show a user's mistake once, with no traceback."""
     try:
-        main()
+        with memory.explained("outside a training pass"):
+            main()
     except UserError as error:
         ranks.note_failure()
         if ranks.local_rank() != 0 and "TORCHELASTIC_RUN_ID" in os.environ:

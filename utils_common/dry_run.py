@@ -3,8 +3,10 @@
 from itertools import groupby
 
 import numpy as np
+from datasets import Dataset
 from transformers import PreTrainedTokenizerBase
 
+from .batching.batches import longest_first
 from .collate import IGNORE
 from .console import log, log_table
 from .data import rows
@@ -39,6 +41,10 @@ def dry_run(trainer: Trainer, features: dict[str, rows.Rows]) -> None:
 
     report: dict[str, object] = {}
     if args.do_train:
+        if isinstance(data := trainer.train_dataset, Dataset):  # so that the peak memory is the run's
+            longest = longest_first(rows.lengths(data))[: args.global_batch_size]
+            trainer.train_dataset = data.select(longest, keep_in_memory=True)
+            report["longest row"] = f"{rows.length(data[longest[0]]):,} tokens"
         report["loss of one step"] = trainer.train().training_loss
     # Validation rows come first, as they have labels. A language model's test rows are only prompts.
     unscored = ("train", "test") if trainer.predicts_next_token else ("train",)

@@ -20,6 +20,10 @@ class ModelArguments:
     trust_remote_code: bool = setting(False, "Run the code that a model on the hub ships with.")
     allow_random_head: bool = setting(False, "Score a model whose head is untrained, as a baseline.")
     drop_unused_weights: bool = setting(False, "Load a checkpoint although the model leaves tensors out.")
+    attn_implementation: str | None = setting(
+        None, "transformers' own: eager, sdpa, flash_attention_2 and more."
+    )
+    load_in_4bit: bool = flag(False, "Keep the frozen base in 4 bits, as QLoRA does.", saved=True)
     use_peft: bool = flag(False, "Train a LoRA adapter and the task head, and freeze the rest.")
     lora_r: int = flag(16, "The adapter's rank.", decides="use_peft")
     lora_alpha: int = flag(32, "The adapter's scale is lora_alpha / lora_r.", decides="use_peft")

@@ -9,7 +9,7 @@ import torch
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from . import anatomy
+from . import anatomy, precision
 from .errors import UserError
 from .flags import ModelArguments
 from .storage.weights import BASE_DIGEST, BASE_FOLDER, digest_of_files, is_peft
@@ -28,7 +28,18 @@ def _peft() -> ModuleType:
 
 def load_adapter(model: PreTrainedModel, name: str, is_trainable: bool, hub_options: dict) -> Any:
     options = hub_options | {"torch_device": "cpu"}  # or every rank would read it onto the first GPU
-    return _peft().PeftModel.from_pretrained(model, name, is_trainable=is_trainable, **options)
+    adapted = _peft().PeftModel.from_pretrained(model, name, is_trainable=is_trainable, **options)
+    if _widen_adapter(adapted):  # its head was rounded to the base's type
+        _peft().set_peft_model_state_dict(adapted, _peft().load_peft_weights(name, "cpu", **hub_options))
+    return adapted
+
+
+def _widen_adapter(model: Any) -> bool:
+    """Make all that an adapter trains float32. Returns whether some of it was not."""
+    own = [one for name, one in model.named_parameters() if precision.is_of_adapter(name)]
+    was_narrow = any(weight.dtype.itemsize < 4 for weight in own)
+    precision.widen(own)
+    return was_narrow
 
 
 def require_same_base(model: PreTrainedModel, folder: Path, is_new: bool) -> None:
@@ -89,9 +100,11 @@ def add_adapter(model: Any, model_args: ModelArguments, new_weights: list[str], 
         fan_in_fan_out=any(isinstance(part, Conv1D) for part in model.modules()),
     )
     try:
-        return _peft().get_peft_model(model, config)
+        adapted = _peft().get_peft_model(model, config)
     except (ValueError, TypeError) as error:
         raise UserError(f"--lora_target_modules: {error}") from None
+    _widen_adapter(adapted)
+    return adapted
 
 
 def _targets(model: PreTrainedModel, model_args: ModelArguments) -> str | list[str]:

@@ -12,7 +12,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers import PreTrainedTokenizerBase as Tokenizer
 from transformers.utils import cached_file, find_adapter_config_file
 
-from . import anatomy, lengths, lora, remembered, unused
+from . import anatomy, devices, lengths, lora, memory, precision, private, quantization, remembered, unused
 from .arguments import TrainingArguments
 from .console import log
 from .display import first_few
@@ -28,7 +28,7 @@ def _loading(name: str | None) -> Iterator[None]:
         raise UserError("Give --model_name_or_path.")
     try:
         yield
-    except (OSError, ValueError) as error:
+    except (ImportError, OSError, ValueError) as error:
         raise UserError(f"Cannot load {name}: {error}") from None
 
 
@@ -108,7 +108,7 @@ def load_model(
     unlearnt_tokens: Callable[[PreTrainedModel], list[int]] | None = None,
     **options: object,
 ) -> PreTrainedModel:
-    """Load the weights, in float32 unless `options` has a dtype. With no model name, make new ones.
+    """Load the weights, in the types that `precision` gives them. With no model name, make new ones.
 
     The embedding grows to hold every token of `tokenizer`.
     LoRA trains the rows of added tokens, and of those that `unlearnt_tokens` finds. With no `args`, the
@@ -117,15 +117,35 @@ def load_model(
     if args is not None:
         transformers.set_seed(args.seed)  # a new head must be the same on every rank
     will_train = args is not None and (args.do_train or not (args.do_eval or args.do_predict))
-    options = {"dtype": "float32", **options}
     name, base = model_args.model_name_or_path, _adapter_base(model_args)
+    has_adapter = bool(base or model_args.use_peft)
+    dtype = precision.type_to_load(options.get("dtype", "float32"), args, has_adapter, will_train)
+    options = _loading_options(auto_class, config, model_args, args, dtype) | options | {"dtype": dtype}
+    if model_args.load_in_4bit and will_train and not has_adapter:
+        raise UserError("Weights in 4 bits cannot be trained. Add --use_peft to train an adapter on them.")
+    if (
+        args is not None and will_train and not has_adapter
+    ):  # the folder is scored in the type that it is trained in
+        args.provenance.saved = {one: value for one, value in args.provenance.saved.items() if one != "dtype"}
+        args.provenance.saved |= {"dtype": "bfloat16"} if args.pure_bf16 else {}
+    if args is not None and devices.is_cpu(args.device) and (args.shards_model or model_args.load_in_4bit):
+        memory.give_back_freed_blocks()  # these make and drop a copy of each layer in each pass
+    if is_mapped := bool(name and args and args.shards_model and dtype != "auto"):
+        options["dtype"], config.dtype = "auto", None  # the files' own type, whatever the config says
     if name is not None:
         model, new_weights = _load_pretrained(auto_class, config, base, model_args, options)
+        vars(model).update({precision.PENDING: dtype} if is_mapped else {})
+        quantization.keep_layout(model)
+        if args is not None and (is_mapped or has_adapter) and not args.pure_bf16:
+            _start_in_float32(model, new_weights, args.seed)
     elif model_args.use_peft:
         raise UserError("--use_peft needs a pretrained model. Give --model_name_or_path.")
     else:
-        dtype = None if options["dtype"] == "auto" else options["dtype"]
-        model = auto_class.from_config(config, dtype=dtype, trust_remote_code=model_args.trust_remote_code)
+        own = {
+            "dtype": None if dtype == "auto" else dtype,
+            "attn_implementation": model_args.attn_implementation,
+        }
+        model = auto_class.from_config(config, trust_remote_code=model_args.trust_remote_code, **own)
         new_weights = [key for key, _ in model.named_parameters()]
     if will_train and _is_for_other_labels(config, model_args):
         if base:
@@ -138,7 +158,7 @@ def load_model(
     if new_tokens and will_train and base:
         _require_rows_in_adapter(new_tokens.stop, base, model_args)
 
-    if base or model_args.use_peft:
+    if has_adapter:
         lora.require_same_base(model, _folder_of(str(base or name), model_args), is_new=not base)
     if base:
         model = lora.load_adapter(model, str(name), will_train, _hub_options(model_args, name))
@@ -150,6 +170,33 @@ def load_model(
     if new_weights:
         _report_random(new_weights, model_args, will_train, can_train=not base)
     return model
+
+
+def _loading_options(
+    auto_class: Any,
+    config: PreTrainedConfig,
+    model_args: ModelArguments,
+    args: TrainingArguments | None,
+    dtype: Any,
+) -> dict:
+    options = {"attn_implementation": name} if (name := model_args.attn_implementation) else {}
+    if not model_args.load_in_4bit:
+        return options
+    if args is not None and (args.shards_model or args.torch_compile):
+        raise UserError("--load_in_4bit goes with neither --fsdp nor compilation. Drop one of them.")
+    device = torch.device("cpu") if args is None else args.device
+    remote = {"trust_remote_code": model_args.trust_remote_code}
+    return options | quantization.loading_options(auto_class, config, dtype, device, **remote)
+
+
+def _start_in_float32(model: PreTrainedModel, new_weights: list[str], seed: int) -> None:
+    """Draw the new weights as a float32 model would, so that the files' type leaves no trace in them."""
+    if model.dtype != torch.float32 and new_weights:
+        transformers.set_seed(seed)
+        for name, part in model.named_modules():
+            if (own := dict(part.named_parameters(name, recurse=False))) and own.keys() <= set(new_weights):
+                precision.widen(own.values())
+                private.initialize(model, part)
 
 
 def _folder_of(name: str, model_args: ModelArguments) -> Path:
@@ -237,6 +284,9 @@ def _fit_vocabulary(model: PreTrainedModel, tokenizer: Tokenizer, model_args: Mo
     if rows is None:
         return range(0)
     if (size := len(tokenizer)) > rows:
+        if vars(model).get(precision.PENDING) == torch.float32:  # or the new rows would be rounded
+            layers = filter(None, (model.get_input_embeddings(), model.get_output_embeddings()))
+            precision.widen(weight for layer in layers for weight in layer.parameters())
         model.resize_token_embeddings(size)
         log.info(f"The embedding grows from {rows:,} to {size:,} tokens.")
     if model_args.use_peft and model_args.tokenizer_name:  # added tokens may have taken spare rows

@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_map as tree_map
 from transformers.trainer_utils import TrainerMemoryTracker
 
 COMPILED = "_orig_mod"  # where torch.compile's wrapper keeps the model; it shows in the weights' names
+CHECKPOINTED = "_checkpoint_wrapped_module."  # the same, under FSDP's own activation checkpointing
 
 
 def default_store() -> torch.distributed.Store:
@@ -81,3 +82,15 @@ def sheet_source(sheet: Any) -> bytes:
     """A sheet's XML. openpyxl tells of merged cells only if it holds every cell in memory."""
     with sheet._get_source() as source:
         return source.read()
+
+
+def convert_weights(model: torch.nn.Module, convert: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    """As `model.to`, with a choice for each tensor. FSDP learns of its shards' new types this way."""
+    model._apply(convert)
+
+
+def initialize(model: transformers.PreTrainedModel, part: torch.nn.Module) -> None:
+    """Give a part of a model new random weights, as its class would."""
+    for weight in part.parameters(recurse=False):
+        vars(weight).pop("_is_hf_initialized", None)
+    model._init_weights(part)

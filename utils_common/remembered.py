@@ -58,6 +58,7 @@ def save_tokenizer(tokenizer: Any, folder: Path, flags: Mapping[str, object]) ->
             backend.no_padding()
             for name in filter(loaded.get, ("truncation", "padding")):
                 getattr(backend, f"enable_{name}")(**loaded[name])
+        options.pop(FLAGS, None)
         options.update({FLAGS: flags} if flags else {})
         tokenizer.save_pretrained(folder)
     for path in map(Path, loaded.get("files", ())):
@@ -82,6 +83,11 @@ def own_settings(model: Any) -> Iterator[None]:
     """Give a model its base's `use_cache` for a while."""
     config, now = vars(model.config), dict(vars(model.config))
     with ExitStack() as undo:
+        if "quantization_config" in config and not getattr(
+            getattr(model, "hf_quantizer", None), "pre_quantized", True
+        ):
+            # It was quantized as it was loaded, and its files are not.
+            undo.callback(config.update, {"quantization_config": config.pop("quantization_config")})
         if AS_LOADED in vars(model):
             config.pop("use_cache", None)
             config.update(vars(model)[AS_LOADED])

@@ -32,7 +32,7 @@ FORMER_FLAGS = {
     "logging_dir": "TensorBoard files go to <output_dir>/runs, or to $TENSORBOARD_LOGGING_DIR.",
     "group_by_length": "Each step is already split by length.",
     "save_safetensors": "Leave it out: models are always saved as safetensors.",
-    "torch_dtype": "In run_clm.py, use --dtype. The other scripts keep float32 weights, and take --bf16.",
+    "torch_dtype": "Use --bf16, --pure_bf16 or --save_dtype. run_clm.py also has --dtype.",
     "use_auth_token": "Use --token, or set $HF_TOKEN.",
     "no_cuda": "Use --use_cpu.",
 }

@@ -121,7 +121,8 @@ def _gather(value: T, group: Group) -> list[T]:
     return values
 
 
-def _group() -> Group:
+def object_group() -> Group:
+    """The group that carries Python objects."""
     if _job.in_turn:
         raise UserError(
             "Ranks take turns inside rank_zero_first() and compute_metrics, so they cannot train, "
@@ -132,13 +133,13 @@ def _group() -> Group:
 
 def gather(value: T) -> list[T]:
     """Every rank's value, in rank order, on every rank."""
-    return _gather(value, _group())
+    return _gather(value, object_group())
 
 
 def broadcast(value: T, source: int) -> T:
     box = [value]
     if world_size() > 1:
-        dist.broadcast_object_list(box, src=source, group=_group())
+        dist.broadcast_object_list(box, src=source, group=object_group())
     return box[0]
 
 
@@ -260,22 +261,18 @@ def _watchdog() -> Iterator[Watchdog | None]:
         _job.watchdog = None
 
 
-def whole(tensor: torch.Tensor) -> torch.Tensor:
+def is_sharded(tensor: object) -> bool:
+    return hasattr(tensor, "full_tensor")
+
+
+def whole(tensor: Any) -> torch.Tensor:
     """A tensor that FSDP may have spread over the ranks, in full on each of them."""
-    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
-
-
-def unsharded(tensor: Any) -> Any:
-    """The whole of a tensor that FSDP has sharded, on the CPU of each rank that may write it."""
-    if not hasattr(tensor, "full_tensor"):
-        return tensor
-    full = whole(tensor.detach().to(tensor.device_mesh.device_type))
-    return full.cpu() if local_rank() == 0 else None
+    return tensor.to(tensor.device_mesh.device_type).full_tensor() if is_sharded(tensor) else tensor
 
 
 def sharded_like(model_tensor: Any, whole: torch.Tensor) -> torch.Tensor:
     """This rank's shard of `whole`, if FSDP has sharded `model_tensor`."""
-    if not hasattr(model_tensor, "full_tensor") or whole.shape != model_tensor.shape:
+    if not is_sharded(model_tensor) or whole.shape != model_tensor.shape:
         return whole
     from torch.distributed.tensor import distribute_tensor
 

@@ -67,11 +67,12 @@ def usage(
     lines += ["base = PeftConfig.from_pretrained(name).base_model_name_or_path  # or your copy"] * bool(
         adapting
     )
+    lines += ['device = "cpu"  # or "cuda"'] * bool(_quantizing(inner))
     run = RUNS.get(str(task), "").format(length=length, all_labels=", top_k=None" if has_tags else "")
     if task == "text-classification" and flags.get("doc_stride") is not None:
         run = IN_WINDOWS.format(length=length, stride=flags["doc_stride"], most=flags["max_windows"])
     body = "\n".join([*lines, *first, *adapting, run]).rstrip()
-    used = sorted(set(re.findall(r"\b(Auto\w+|pipeline)[.(]", body)))
+    used = sorted(set(re.findall(r"\b(Auto\w+|BitsAndBytesConfig|pipeline)[.(]", body)))
     imports = (
         "from peft import PeftConfig, PeftModel\n" * bool(adapting)
         + f"from transformers import {', '.join(used)}\n"
@@ -93,12 +94,17 @@ def loading_lines(model: torch.nn.Module, dtype: str) -> tuple[list[str], list[s
         f"own = AutoConfig.from_pretrained({from_base})",
         "config.get_text_config().vocab_size = own.get_text_config().vocab_size",
         f'options = {{"config": config, "dtype": "{dtype}", "ignore_mismatched_sizes": True}}',
-        f"model = {kind}.from_pretrained({from_base}, **options){note}",
     ]
+    if quantizing := _quantizing(inner):
+        first += [
+            f"four_bits = BitsAndBytesConfig(**{quantizing})",
+            'options |= {"quantization_config": four_bits, "device_map": {"": device}}',
+        ]
+    first.append(f"model = {kind}.from_pretrained({from_base}, **options){note}")
     if weights.LOADED_APART in vars(inner):  # or the backbone would start at random
-        first.append(
-            f'model.{inner.base_model_prefix} = AutoModel.from_pretrained({from_base}, dtype="{dtype}")'
-        )
+        own = ', quantization_config=four_bits, device_map={"": device}' * bool(quantizing)
+        backbone = f'AutoModel.from_pretrained({from_base}, dtype="{dtype}"{own})'
+        first.append(f"model.{inner.base_model_prefix} = {backbone}")
     if inner.can_generate():
         first.append(f"model.generation_config.eos_token_id = {anatomy.stop_tokens(inner)}")
     size = inner.config.get_text_config().vocab_size
@@ -106,12 +112,21 @@ def loading_lines(model: torch.nn.Module, dtype: str) -> tuple[list[str], list[s
     return first, [f"model.resize_token_embeddings({size})", adapt]
 
 
+def _quantizing(model: PreTrainedModel) -> dict:
+    """How a model was put into 4 bits as it was loaded, if it was."""
+    if not getattr(model, "is_loaded_in_4bit", False) or model.hf_quantizer.pre_quantized:  # type: ignore[union-attr]
+        return {}
+    settings = model.config.quantization_config.to_dict()
+    names = ("load_in_4bit", "bnb_4bit_quant_type", "bnb_4bit_use_double_quant", "bnb_4bit_compute_dtype")
+    return {name: settings[name] for name in (*names, "llm_int8_skip_modules")}
+
+
 def names_for(model: torch.nn.Module) -> dict[str, Any]:
     """What `loading_lines` take to be imported."""
     inner = weights.core(model)
     names = {
         name: getattr(transformers, name, weights.own_class(inner))
-        for name in ("AutoConfig", "AutoModel", _class_name(inner))
+        for name in ("AutoConfig", "AutoModel", "BitsAndBytesConfig", _class_name(inner))
     }
     if weights.is_peft(model):
         names |= {"PeftModel": importlib.import_module("peft").PeftModel, "cached_file": cached_file}

@@ -17,7 +17,7 @@ from ..distributed import ranks
 from ..errors import UserError
 from . import files
 
-FORMAT = 1
+FORMAT = 2  # in format 1, optimizer.pt is always whole
 INDEX = "checkpoint.json"
 STATE = "trainer_state.json"
 OPTIMIZER, SCHEDULER, SCALER = "optimizer.pt", "scheduler.pt", "scaler.pt"

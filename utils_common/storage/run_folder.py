@@ -109,6 +109,8 @@ def _obstacle(views: list[_View], identity: Identity) -> str:
 def check_resumable(folder: Path, name: Path, identity: Identity) -> dict:
     """The index of the checkpoint in `folder`, which is empty if another program wrote it."""
     index = checkpoints.read_index(folder) or {}
+    if index.get("format", 0) > checkpoints.FORMAT:
+        raise UserError(f"{name} is from a later release of everyrank. Upgrade to go on from it.")
     same_length = all(index.get("identity", {}).get(key) == identity[key] for key in RUN_LENGTH)
     has_no_step_left = checkpoints.ends_its_run(folder) and same_length
     if not (folder / checkpoints.OPTIMIZER).exists() and not has_no_step_left:

@@ -1,7 +1,6 @@
-"""Saving and restoring weights and optimiser state, alike for plain, compiled, LoRA and FSDP models."""
+"""Saving and restoring weights, alike for plain, compiled, LoRA and FSDP models."""
 
 import copy
-import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -15,9 +14,10 @@ from torch.nn import Module
 from transformers import GenerationConfig, PreTrainedModel
 from transformers.modeling_utils import load_state_dict
 
-from .. import anatomy, devices, private, remembered
+from .. import anatomy, devices, precision, private, quantization, remembered
 from ..distributed import ranks
 from ..errors import UserError
+from .spill import spilled
 
 if TYPE_CHECKING:
     from peft import PeftModel
@@ -51,12 +51,13 @@ def core(model: Module) -> Any:
 
 
 def align(model: Module) -> None:
-    """Copy weights out of the file that they are mapped from, where they sit at odd addresses.
+    """Copy float32 weights out of the file that they are mapped from, where they sit at odd addresses.
 
     A CPU's matrix kernels round by the address, so a reloaded model would differ in the last digit.
     """
     for weight in model.parameters():
-        if type(weight) is torch.nn.Parameter and devices.is_cpu(weight.device) and weight.data_ptr() % 64:
+        is_plain = type(weight) is torch.nn.Parameter and weight.dtype == torch.float32
+        if is_plain and devices.is_cpu(weight.device) and weight.data_ptr() % 64:
             weight.data = weight.data.clone()
 
 
@@ -70,20 +71,24 @@ def reshard(model: Module) -> None:
 def _live_tensors(model: Module) -> Tensors:
     reshard(model)
     state = unwrap(model).state_dict(keep_vars=True)
-    return {name.replace(f"{private.COMPILED}.", ""): tensor for name, tensor in state.items()}
+    return {
+        name.replace(f"{private.COMPILED}.", ""): tensor
+        for name, tensor in state.items()
+        if ".weight." not in name
+    }  # as 4 bits have
 
 
 def shapes(model: Module) -> dict[str, tuple[int, ...]]:
-    return {name: tuple(tensor.shape) for name, tensor in _live_tensors(model).items()}
+    return {name: quantization.shape_of(tensor) for name, tensor in _live_tensors(model).items()}
 
 
 def checksums(model: Module) -> dict[str, str]:
     """One for each weight that is on this rank as plain numbers. All ranks must call this."""
-    sums = {}
+    sums, types = {}, precision.pending_types(model)
     for name, weight in _live_tensors(model).items():
         whole = ranks.whole(weight.detach()) if isinstance(weight, torch.nn.Parameter) else None
         if type(whole) is torch.Tensor and not whole.is_meta:
-            sums[name] = _checksum(whole)
+            sums[name] = _checksum(whole.to(types.get(id(weight), whole.dtype)))
     return sums
 
 
@@ -111,6 +116,18 @@ def cast_for_a_while(model: Module, dtype: torch.dtype) -> Iterator[None]:
             tensor.data = kept[key].to(tensor.device)
 
 
+@contextmanager
+def making_room(model: Module, scratch: Path) -> Iterator[None]:
+    """Put weights in 4 bits onto a disk for a while. A second such model cannot be mapped from its files."""
+    with ExitStack() as back:
+        for weight in (one for one in model.parameters() if hasattr(one, "quant_state")):
+            back.callback(
+                lambda one, device: setattr(one, "data", one.data.to(device)), weight, weight.device
+            )
+            weight.data = spilled(weight.data, scratch)
+        yield
+
+
 def digest_of_files(folder: Path) -> str:
     """A digest of the weights in a model's folder, whatever their files, format, names and ties."""
     sums: set[str] = set()
@@ -123,15 +140,45 @@ def _checksum(tensor: torch.Tensor) -> str:
     return xxhash.xxh3_64_hexdigest(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
 
 
-def gather_weights(model: Module) -> Tensors:
-    """All ranks must call this. Tied weights stay tied."""
-    tensors = _live_tensors(model)
-    distinct = {id(tensor): tensor for tensor in tensors.values()}
-    whole = {key: ranks.unsharded(tensor.detach()) for key, tensor in distinct.items()}
-    return {name: whole[id(tensor)] for name, tensor in tensors.items()}
+def gather_weights(
+    model: Module, scratch: Path | None, dtype: torch.dtype | None = None, with_base: bool = False
+) -> Tensors:
+    """The weights to save, whole and in `dtype`, on a rank with a `scratch` folder. All ranks call this.
+
+    What has to be copied waits on that disk. Tied weights stay tied. Only a merge needs the base.
+    """
+    tensors, whole = _live_tensors(model), dict[int, torch.Tensor]()
+    unsaved = set() if with_base else _unsaved_base(model)
+    for tensor in tensors.values():
+        if id(tensor) in whole or id(tensor) in unsaved:
+            continue
+        full = whole[id(tensor)] = tensor.detach()
+        if ranks.is_sharded(tensor) or scratch is not None:
+            full = ranks.whole(quantization.dequantized(tensor).detach())
+            full = full.to(dtype) if dtype and isinstance(tensor, torch.nn.Parameter) else full
+            is_a_copy = ranks.is_sharded(tensor) or full.data_ptr() != tensor.data_ptr()
+            whole[id(tensor)] = (
+                full.new_empty(0) if scratch is None else spilled(full, scratch) if is_a_copy else full
+            )
+    return {name: whole.get(id(tensor), tensor) for name, tensor in tensors.items()}
 
 
-def save_weights(model: Module, weights: Tensors, folder: Path, original_names: bool) -> None:
+def _unsaved_base(model: Module) -> set[int]:
+    """The ids of the weights that peft omits. It saves an embedding that is adapted, or may differ."""
+    if not is_peft(adapted := unwrap(model)):
+        return set()
+    inner = core(model)
+    layers = filter(None, (inner.get_input_embeddings(), inner.get_output_embeddings()))
+    layers_saved = [one for one in layers if hasattr(one, "base_layer") or BASE_FOLDER not in vars(inner)]
+    saved = {id(weight) for layer in layers_saved for weight in layer.parameters()}
+    named = adapted.named_parameters()
+    frozen = {id(one) for name, one in named if not one.requires_grad and not precision.is_of_adapter(name)}
+    return frozen - saved
+
+
+def save_weights(
+    model: Module, weights: Tensors, folder: Path, original_names: bool, dtype: torch.dtype | None = None
+) -> None:
     """A checkpoint keeps the names in memory, which a model's original format may not have."""
     model = unwrap(model)
     if is_peft(model):
@@ -141,7 +188,7 @@ def save_weights(model: Module, weights: Tensors, folder: Path, original_names: 
         (folder / "README.md").unlink(missing_ok=True)  # an empty template; the Trainer writes the card
         save_configs(core(model), folder, ADAPTER_TASK_CONFIG)
     elif isinstance(model, PreTrainedModel):
-        _save_pretrained(model, folder, state_dict=dict(weights), save_original_format=original_names)
+        save_whole(model, folder, dtype, state_dict=dict(weights), save_original_format=original_names)
     else:
         copies = {name: tensor.contiguous().clone() for name, tensor in weights.items()}
         safetensors.torch.save_file(copies, folder / "model.safetensors", metadata={"format": "pt"})
@@ -179,26 +226,9 @@ def own_class(model: Module) -> Any:
     )
 
 
-def save_merged(model: Module, weights: Tensors, folder: Path) -> None:
-    """Merge on a copy, so that the adapter can go on training."""
-    twin, inner = empty_twin(model), core(model)
-    # Tied layers get a copy each, as an adapter on one of them must not reach the other.
-    twin.load_state_dict({name: tensor.to("cpu", copy=True) for name, tensor in weights.items()}, assign=True)
-    with warnings.catch_warnings(action="ignore"):  # about that
-        merged: Any = twin.merge_and_unload()
-    if getattr(inner.config, "tie_word_embeddings", False):
-        head, embedding = merged.get_output_embeddings(), merged.get_input_embeddings()
-        is_tied = head is None or torch.equal(head.weight, embedding.weight)
-        merged.config.tie_word_embeddings = merged.config.get_text_config().tie_word_embeddings = is_tied
-        if is_tied:
-            merged.tie_weights()
-    vars(merged.config).pop(BASE_DIGEST, None)
-    if inner.can_generate():
-        merged.generation_config = inner.generation_config
-    _save_pretrained(merged, folder)
-
-
-def _save_pretrained(model: PreTrainedModel, folder: Path, **options: Any) -> None:
+def save_whole(
+    model: PreTrainedModel, folder: Path, dtype: torch.dtype | None = None, **options: Any
+) -> None:
     """Save on whichever rank calls this. Left to itself, transformers writes nothing but on rank 0."""
     with ExitStack() as stack:
         stack.enter_context(anatomy.replaced(model, lambda is_main_process: True, "should_save_on_this_rank"))
@@ -206,6 +236,9 @@ def _save_pretrained(model: PreTrainedModel, folder: Path, **options: Any) -> No
         if model.can_generate():  # the real one follows
             stack.enter_context(anatomy.replaced(model, GenerationConfig(), "generation_config"))
         model.save_pretrained(folder, **options)
+        if dtype not in (None, model.dtype):  # transformers writes the type that is in memory
+            with anatomy.replaced(model.config, dtype, "dtype"):
+                model.config.save_pretrained(folder)
     _save_generation_config(model, folder)
 
 
@@ -235,18 +268,3 @@ def load_weights(model: Module, folder: Path) -> None:
             f"{folder} lacks {len(missing)} of this model's tensors, such as {missing[0]}. "
             "To start from its weights, give it as --model_name_or_path."
         )
-
-
-def gather_optimizer(optimizer: torch.optim.Optimizer) -> dict:
-    """All ranks must call this. The result does not depend on how the model is sharded."""
-    return private.tree_map(ranks.unsharded, optimizer.state_dict())
-
-
-def load_optimizer(optimizer: torch.optim.Optimizer, path: Path) -> None:
-    saved = torch.load(path, map_location="cpu", weights_only=True)
-    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    for number, state in saved["state"].items():
-        for name, value in state.items():
-            if torch.is_tensor(value):
-                state[name] = ranks.sharded_like(parameters[number], value)
-    optimizer.load_state_dict(saved)

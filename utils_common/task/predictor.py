@@ -50,7 +50,8 @@ class Predictor:
         self.max_length = models.sequence_length(self.data_args.max_seq_length, self.config, self.tokenizer)
         self.tokenizer.padding_side = "right"
         self.configure()
-        self.model = models.load_model(auto_class, self.config, model_args, None, self.tokenizer)
+        placing: dict = {"device_map": {"": self.device}} if model_args.load_in_4bit else {}
+        self.model = models.load_model(auto_class, self.config, model_args, None, self.tokenizer, **placing)
         self.model.to(self.device).eval()  # type: ignore[arg-type]
         keep_sparse_attention(self.model)
         self.traits = probes.find_traits(self.model, self.tokenizer.padding_side)

@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from .. import anatomy, devices, private
+from .. import anatomy, devices, memory, private
 from ..batching import flat
 from ..batching.batches import GRAPH_WIDTHS
 from ..batching.loaders import Batch
@@ -52,7 +52,10 @@ class Passes:
         if self.is_compiled:
             torch.compiler.cudagraph_mark_step_begin()
         is_eager = self.records_graphs and not self._gets_a_graph(batch, self._recorded[is_training])
-        with torch.compiler.set_stance("force_eager") if is_eager else nullcontext():
+        shape = " x ".join(map(str, getattr(batch.inputs.get("input_ids"), "shape", [len(batch.numbers)])))
+        advice = memory.FOR_TRAINING if is_training else memory.FOR_EVALUATION
+        explaining = memory.explained(f"on a batch of {shape} tokens", advice)
+        with explaining, torch.compiler.set_stance("force_eager") if is_eager else nullcontext():
             yield self.move(batch.inputs, self.least_padding if self.is_flat else None)
 
     @staticmethod

@@ -13,7 +13,7 @@ from transformers.debug_utils import DebugOption, DebugUnderflowOverflow
 from transformers.integrations.liger import apply_liger_kernel
 from transformers.trainer_utils import align_special_tokens
 
-from .. import anatomy, private
+from .. import anatomy, precision, private
 from ..arguments import TrainingArguments
 from ..collate import PadCollator
 from ..data import rows
@@ -109,8 +109,17 @@ def apply_extras(model: Any, args: TrainingArguments, tokenizer: object, takes_b
 def prepare_for_evaluation(model: nn.Module, accelerator: Accelerator, is_sharded: bool) -> None:
     """Give the model autocast and sharding, but not DDP, whose forward pass is a collective."""
     if is_sharded:
+        trained = [name for name, weight in model.named_parameters() if weight.requires_grad]
+        if is_pending := bool(precision.pending_types(model)):
+            model.requires_grad_(
+                False
+            )  # or accelerate would make each trained weight float32 while it is whole
         with keeping_ties(model):
             accelerator.prepare(model)
+        if is_pending:
+            precision.settle(model)
+            for name, weight in model.named_parameters():
+                weight.requires_grad_(name.replace(private.CHECKPOINTED, "") in trained)
         let_fsdp_generate(model)
     else:
         accelerator.prepare_model(model, evaluation_mode=True)

@@ -20,7 +20,7 @@ from transformers.trainer_utils import EvalLoopOutput, PredictionOutput, TrainOu
 from transformers.training_args import OptimizerNames
 from transformers.utils import can_return_loss, find_labels
 
-from .. import anatomy, console, private, remembered
+from .. import anatomy, console, precision, private, remembered
 from ..arguments import TrainingArguments
 from ..batching.loaders import EvalLoader, TrainLoader
 from ..collate import IGNORE, Inputs
@@ -90,7 +90,10 @@ class Trainer(transformers.Trainer):
         if model is not None:
             remembered.note_model(weights.core(model))
         with ranks.together() if args.push_to_hub else nullcontext():  # rank 0 may be refused by the Hub
-            super().__init__(model, args, *others, **keywords)
+            # The stock Trainer refuses a quantized model with no adapter, even to score it.
+            is_scored_only = getattr(model, "is_quantized", False) and not args.do_train
+            with anatomy.replaced(model, False, "is_quantized") if is_scored_only else nullcontext():
+                super().__init__(model, args, *others, **keywords)
 
         self.model_accepts_loss_kwargs = args.average_tokens_across_devices = False
         private.count_targets_with(self, self.divisor)
@@ -171,7 +174,8 @@ class Trainer(transformers.Trainer):
     def probing(self) -> Iterator[None]:
         """Put the model on the run's device and under its autocast, before accelerate has had it."""
         autocast = self.accelerator.autocast(AutocastKwargs(cache_enabled=False))  # no copy of each weight
-        with probes.visiting(self.model, self.args.device), autocast:
+        widest = next(iter(precision.pending_types(self.model).values()), torch.bool)
+        with probes.visiting(self.model, self.args.device, widest), autocast:
             yield
 
     def check_loss(self, trial: probes.LossTrial) -> None:
@@ -338,8 +342,8 @@ class Trainer(transformers.Trainer):
                 weights.share_buffers(self.model)
             if callable(getattr(self.optimizer, "eval", None)):
                 self.optimizer.eval()  # schedule-free optimisers keep two sets of weights
-            precision = preparation.full_eval_precision(self.model.eval(), self.args, self.is_fsdp_enabled)
-            with nullcontext() if self.is_in_train else precision:
+            casting = preparation.full_eval_precision(self.model.eval(), self.args, self.is_fsdp_enabled)
+            with nullcontext() if self.is_in_train else casting:
                 yield
                 weights.reshard(self.model)
 

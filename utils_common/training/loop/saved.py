@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 from transformers import PreTrainedModel
 
 from ...collate import to_device
-from ...console import log
-from ...display import first_few
+from ...console import log, tell
+from ...display import CAVEAT, first_few
 from ...distributed import ranks
 from ...errors import UserError
 from ...storage import owned, weights
@@ -49,10 +49,24 @@ def check(trainer: "Trainer") -> None:
         expected = folder.answer(model, inputs)
     weights.reshard(model)
     is_rough = inner.dtype.itemsize < 4 or (trainer.is_fsdp_enabled and args.mixed_precision != "no")
+    is_rounded = args.save_dtype in ("bfloat16", "float16")
     places = {args.output_path: model} if trainer.checkpointer.model_files is not None else {}
     places |= {args.output_path / owned.MERGED: inner} if args.merge_adapter else {}
     with ranks.patiently():
         for place, like in places.items() if trainer.checkpointer.is_writer else ():
-            if fault := folder.fault_of(place, like, trainer.processing_class, inputs, expected, is_rough):
-                raise UserError(f"{place} is not the model that was scored: {fault}. {ADVICE}")
-            log.info(f"Loaded {place} again: it answers as the model in memory does.")
+            with weights.making_room(model, args.output_path):
+                gap = folder.gap_of(place, like, trainer.processing_class, inputs, expected)
+            if isinstance(gap, float) and gap > (
+                folder.ROUGH_TOLERANCE if is_rough or is_rounded else folder.TOLERANCE
+            ):
+                gap = (
+                    f"its outputs differ by {gap:.2%}"
+                    + f", perhaps by --save_dtype {args.save_dtype}" * is_rounded
+                )
+            if isinstance(gap, str):
+                raise UserError(f"{place} is not the model that was scored: {gap}. {ADVICE}")
+            if is_rounded and gap > folder.TOLERANCE:
+                moved = f"gives outputs that differ by {gap:.2%} of their spread"
+                tell(f"{CAVEAT}Saved in {args.save_dtype}, {place} {moved}.")
+            else:
+                log.info(f"Loaded {place} again: it answers as the model in memory does.")

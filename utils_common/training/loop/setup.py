@@ -8,8 +8,9 @@ import torch
 from transformers import PreTrainedModel
 from transformers.integrations.neftune import activate_neftune, deactivate_neftune
 
-from ... import anatomy, devices, lora, private, remembered
+from ... import anatomy, devices, lora, precision, private, remembered
 from ...collate import Inputs
+from ...console import log
 from ...data.rows import first_of
 from ...distributed import ranks
 from ...storage import weights
@@ -27,7 +28,13 @@ def adopt_model(trainer: "Trainer") -> None:
     model, args, tokenizer, passes = trainer.model, trainer.args, trainer.processing_class, trainer.passes
     if args.merge_adapter:
         lora.require_mergeable(weights.unwrap(model), tokenizer)
-    if devices.is_cpu(args.device):
+    if trainer.optimizer is not None or not trainer.is_fsdp_enabled:  # an optimiser must keep its weights
+        precision.settle(model)
+    if trainer.train_dataset is not None and precision.keep_small_updates(model, args):
+        log.info(
+            "The trained weights are made float32, or small updates would be lost. --pure_bf16 leaves them."
+        )
+    if devices.is_cpu(args.device) and not trainer.is_fsdp_enabled:
         weights.align(model)
     compiled_by = args.torch_compile_mode, args.torch_compile_backend
     passes.records_graphs = args.torch_compile and not GRAPHS.isdisjoint(compiled_by)
@@ -105,6 +112,8 @@ def wrapped(trainer: "Trainer", steps: int) -> Iterator[None]:
     preparation.apply_extras(trainer.model, args, tokenizer, trainer.passes.traits.takes_batches)
     accelerator.free_memory()
     weights.reshard(trainer.model)
+    if precision.pending_types(trainer.model):
+        preparation.prepare_for_evaluation(trainer.model, accelerator, is_sharded=True)
     trainer.create_optimizer()
     if trainer.model_wrapped is trainer.model:
         with preparation.keeping_ties(trainer.model if trainer.is_fsdp_enabled else None):

@@ -14,7 +14,7 @@ from transformers.trainer_callback import ExportableState, TrainerState
 from transformers.trainer_pt_utils import get_model_param_count
 from transformers.trainer_utils import speed_metrics
 
-from ... import private
+from ... import memory, private
 from ...arguments import TrainingArguments
 from ...batching.loaders import Batch, Position, TrainLoader
 from ...batching.streams import reseed
@@ -147,7 +147,8 @@ class Loop:
         limit = args.max_grad_norm if args.max_grad_norm > 0 else math.inf
         grad_norm = ranks.whole(trainer.accelerator.clip_grad_norm_(self.model.parameters(), limit))
         trainer.notify("on_pre_optimizer_step")
-        trainer.optimizer.step()
+        with memory.explained("in the optimiser's step"):
+            trainer.optimizer.step()
         trainer.notify("on_optimizer_step")
         rate = private.learning_rate(trainer)
         was_skipped = self.scale is not None and self.scale.has_skipped()

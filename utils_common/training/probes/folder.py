@@ -7,6 +7,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
+from ... import quantization
 from ...collate import Inputs
 from ...reporting import snippets
 from ...storage import weights
@@ -27,37 +28,44 @@ def answer(model: nn.Module, inputs: Inputs) -> Tensor:
     return torch.cat([part.flatten() for part in named or output[:1]]).float().nan_to_num(0, 0, 0).cpu()
 
 
-def fault_of(
-    folder: Path, like: nn.Module, tokenizer: Any, inputs: Inputs, expected: Tensor, is_rough: bool
-) -> str | None:
-    """Say how the folder differs, if it does. `like` is the model in memory, or for merged/ its core."""
+def gap_of(folder: Path, like: nn.Module, tokenizer: Any, inputs: Inputs, expected: Tensor) -> float | str:
+    """By how much the folder's outputs differ, or else what is wrong with it.
+
+    `like` is the model in memory, or for merged/ its core.
+    """
     try:
         with probing(nn.Module()):  # it keeps the warnings down, and the random numbers as they were
-            model, dtype = _load(folder, like), weights.core(like).dtype
-            with visiting(model, inputs["input_ids"].device, dtype):
+            device, dtype = inputs["input_ids"].device, weights.core(like).dtype
+            with visiting(model := _load(folder, like, device), device, dtype):
                 found = answer(model, inputs)
-            if isinstance(tokenizer, transformers.PreTrainedTokenizerBase) and not _reads_alike(
-                folder, tokenizer, inputs
-            ):
+            is_ours = isinstance(tokenizer, transformers.PreTrainedTokenizerBase)
+            if is_ours and not _reads_alike(folder, tokenizer, inputs):
                 return "its tokenizer gives other tokens"
     except Exception as error:  # a model may fail in any way
         return f"it fails with {type(error).__name__}: {error}"
     if found.shape != expected.shape:
         return "its outputs have another shape"
     spread = expected.std() if len(expected) > 64 else expected.abs().max()
-    gap = float((found - expected).square().mean().sqrt() / spread.clamp(min=1e-6))
-    return f"its outputs differ by {gap:.2%}" if gap > (ROUGH_TOLERANCE if is_rough else TOLERANCE) else None
+    return float((found - expected).square().mean().sqrt() / spread.clamp(min=1e-6))
 
 
-def _load(folder: Path, like: nn.Module) -> nn.Module:
+def _load(folder: Path, like: nn.Module, device: torch.device) -> nn.Module:
     """Run the card's lines, but in the files' own type, so that the weights are mapped and not copied."""
     inner = weights.core(like)
     base = vars(inner).get(
         weights.BASE_FOLDER, inner.name_or_path
     )  # where this run has it, whatever its cache
-    names: dict[str, Any] = snippets.names_for(like) | {"name": str(folder), "base": str(base)}
-    first, adapting = snippets.loading_lines(like, dtype="auto")
+    names: dict[str, Any] = snippets.names_for(like) | {
+        "name": str(folder),
+        "base": str(base),
+        "device": device,
+    }
+    is_quantized = getattr(inner, "is_quantized", False)  # then it is copied anyway, and rounds by its type
+    first, adapting = snippets.loading_lines(
+        like, dtype=str(inner.dtype).removeprefix("torch.") if is_quantized else "auto"
+    )
     exec("\n".join(first), names)
+    quantization.keep_layout(names["model"])
     for part in outside_layers(names["model"]) if adapting else ():  # an adapter's head must not be rounded
         for weight in part.parameters(recurse=False):
             weight.data = weight.data.to(torch.promote_types(weight.dtype, inner.dtype))
