@@ -96,13 +96,12 @@ def loading_lines(model: torch.nn.Module, dtype: str) -> tuple[list[str], list[s
         f'options = {{"config": config, "dtype": "{dtype}", "ignore_mismatched_sizes": True}}',
     ]
     if quantizing := _quantizing(inner):
-        first += [
-            f"four_bits = BitsAndBytesConfig(**{quantizing})",
-            'options |= {"quantization_config": four_bits, "device_map": {"": device}}',
-        ]
+        first.append('four_bits = {"device_map": {"": device}, "use_kernels": False}')
+        first.append(f'four_bits["quantization_config"] = BitsAndBytesConfig(**{quantizing})')
+        first.append("options |= four_bits")
     first.append(f"model = {kind}.from_pretrained({from_base}, **options){note}")
     if weights.LOADED_APART in vars(inner):  # or the backbone would start at random
-        own = ', quantization_config=four_bits, device_map={"": device}' * bool(quantizing)
+        own = ", **four_bits" * bool(quantizing)
         backbone = f'AutoModel.from_pretrained({from_base}, dtype="{dtype}"{own})'
         first.append(f"model.{inner.base_model_prefix} = {backbone}")
     if inner.can_generate():

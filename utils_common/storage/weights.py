@@ -217,6 +217,7 @@ def empty_twin(model: Module) -> Any:
             return twin
         from peft import get_peft_model
 
+        twin.name_or_path = inner.name_or_path
         return get_peft_model(twin, copy.deepcopy(adapted.active_peft_config), low_cpu_mem_usage=True)
 
 

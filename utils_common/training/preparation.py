@@ -96,9 +96,8 @@ def apply_extras(model: Any, args: TrainingArguments, tokenizer: object, takes_b
             model.config.get_text_config(),
             getattr(model.config.get_text_config(), "pad_token_id", None),
         )
-        if getattr(tokenizer, "name_or_path", None) != getattr(
-            model, "name_or_path", ""
-        ):  # or they are the base's
+        sources = (getattr(part, "name_or_path", "") for part in (model, model.config))
+        if getattr(tokenizer, "name_or_path", None) not in sources:  # or they are the base's
             align_special_tokens(model, tokenizer)
         if _counts_from_padding(model) or not takes_batches:
             config.pad_token_id = padding if takes_batches else None  # see share_padding_token
