@@ -100,3 +100,9 @@ def label_names(model: nn.Module) -> list[str]:
     return next(
         filter(None, (find_labels(kind) for kind in type(model).__mro__ if hasattr(kind, "forward"))), []
     )
+
+
+def bypassed_layers(model: nn.Module) -> set[str]:
+    """Those whose weights a state-space mixer hands straight to a kernel, past any adapter or quantizer."""
+    mixers = [name for name, part in model.named_modules() if hasattr(part, "A_log") and hasattr(part, "D")]
+    return {f"{mixer}.{layer}" for mixer in mixers for layer in ("out_proj", "dt_proj")}

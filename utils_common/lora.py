@@ -6,6 +6,7 @@ from types import ModuleType
 from typing import Any
 
 import torch
+from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
@@ -99,10 +100,19 @@ def add_adapter(model: Any, model_args: ModelArguments, new_weights: list[str], 
         trainable_token_indices=_token_rows(model, new_tokens),
         fan_in_fan_out=any(isinstance(part, Conv1D) for part in model.modules()),
     )
+    drawn: dict[tuple[torch.nn.Module, str], torch.Tensor] = {}  # peft then rounds them to the base's type
+
+    def note(part: torch.nn.Module, name: str, weight: torch.Tensor) -> None:
+        drawn.setdefault((part, name), weight.data)
+
     try:
-        adapted = _peft().get_peft_model(model, config)
+        with register_module_parameter_registration_hook(note):
+            adapted = _peft().get_peft_model(model, config)
     except (ValueError, TypeError) as error:
         raise UserError(f"--lora_target_modules: {error}") from None
+    for path, part in adapted.named_modules():
+        for name, weight in part.named_parameters(recurse=False) if "lora_" in path else ():
+            weight.data = drawn.get((part, name), weight.data).to(weight.device)
     _widen_adapter(adapted)
     return adapted
 
@@ -110,9 +120,7 @@ def add_adapter(model: Any, model_args: ModelArguments, new_weights: list[str], 
 def _targets(model: PreTrainedModel, model_args: ModelArguments) -> str | list[str]:
     if (named := _named_targets(model_args)) and named != ["all-linear"]:
         return named
-    # A state-space mixer hands these layers' weights straight to a kernel, which would pass an adapter by.
-    mixers = [name for name, part in model.named_modules() if hasattr(part, "A_log") and hasattr(part, "D")]
-    bypassed = {f"{mixer}.{layer}" for mixer in mixers for layer in ("out_proj", "dt_proj")}
+    bypassed = anatomy.bypassed_layers(model)
     # peft would also adapt a mixture's stacked experts, and then fail on the dropout.
     has_experts = any("expert" in name and weight.ndim == 3 for name, weight in model.named_parameters())
     if not bypassed and not has_experts:

@@ -136,6 +136,8 @@ def load_model(
         model, new_weights = _load_pretrained(auto_class, config, base, model_args, options)
         vars(model).update({precision.PENDING: dtype} if is_mapped else {})
         quantization.keep_layout(model)
+        for head in anatomy.head_names(model) if is_mapped and not model.can_generate() else ():
+            model.get_submodule(head).to(dtype)  # an adapter copies it now
         if args is not None and (is_mapped or has_adapter) and not args.pure_bf16:
             _start_in_float32(model, new_weights, args.seed)
     elif model_args.use_peft:

@@ -9,7 +9,7 @@ from . import private
 from .arguments import TrainingArguments
 
 HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
-OF_THE_ADAPTER = ("lora_", "modules_to_save", "trainable_tokens_delta")  # in its weights' names
+OF_THE_ADAPTER = ("lora_", "modules_to_save", "original_module", "trainable_tokens_delta")  # in names
 PENDING = "type_once_sharded"  # on a model that is still mapped from its files, in their type
 
 

@@ -7,9 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import BitsAndBytesConfig, PreTrainedConfig
+from transformers.pytorch_utils import Conv1D
 
 from . import anatomy
 from .errors import UserError
+
+TRANSPOSED = "is_transposed"  # on a weight that GPT-2's files have the other way round
 
 
 def loading_options(
@@ -31,20 +34,26 @@ def loading_options(
         bnb_4bit_quant_type="nf4",
         bnb_4bit_use_double_quant=True,
         bnb_4bit_compute_dtype=(config.dtype or torch.float32) if dtype == "auto" else dtype,
-        llm_int8_skip_modules=[*anatomy.head_names(skeleton), *poolers],
+        llm_int8_skip_modules=[
+            *anatomy.head_names(skeleton),
+            *poolers,
+            *sorted(anatomy.bypassed_layers(skeleton)),
+        ],
     )
     return {"quantization_config": settings, "device_map": {"": device}}
 
 
 def keep_layout(model: torch.nn.Module) -> None:
-    """On some CPUs, a layer would repack its weight at its first evaluation, and could then not train."""
+    """Note how each weight lies, and keep it so. Some CPUs would repack it, and could then not train."""
     for part in model.modules():
         if hasattr(part, "support_avx512bf16_for_cpu"):
             vars(part)["support_avx512bf16_for_cpu"] = False
+            vars(part.weight)[TRANSPOSED] = getattr(part, "source_cls", None) is Conv1D
 
 
 def shape_of(tensor: Tensor) -> tuple[int, ...]:
-    return tuple((getattr(tensor, "quant_state", None) or tensor).shape)
+    shape = tuple((getattr(tensor, "quant_state", None) or tensor).shape)
+    return shape[::-1] if getattr(tensor, TRANSPOSED, False) else shape
 
 
 def dequantized(tensor: Any) -> Tensor:
@@ -53,4 +62,5 @@ def dequantized(tensor: Any) -> Tensor:
         return tensor
     from bitsandbytes.functional import dequantize_4bit
 
-    return dequantize_4bit(tensor.data, tensor.quant_state)
+    values = dequantize_4bit(tensor.data, tensor.quant_state)
+    return values.T if getattr(tensor, TRANSPOSED, False) else values

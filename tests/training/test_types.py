@@ -12,6 +12,8 @@ from safetensors.torch import load_file
 
 from tests.helpers import faults, plain, tiny, zoo
 from tests.helpers.launch import alone, read, results, script, slow, weight_gap
+from utils_common.storage.identity import differences
+from utils_common.storage.weights import BASE_DIGEST
 
 pytestmark = pytest.mark.cpu
 
@@ -99,10 +101,18 @@ def test_a_users_own_half_model_trains_in_float32(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("task", "kind", "extra"), [("clm", "llama", "--bf16"), ("glue", "bert", ""), slow("qa", "bert", "")]
+    ("task", "kind", "extra"),
+    [
+        ("clm", "llama", "--bf16"),
+        ("glue", "bert", ""),
+        slow("qa", "bert", ""),
+        slow("clm", "gpt2", ""),
+        slow("glue", "deberta-v2", ""),
+        slow("clm", "mamba", "--bf16"),
+    ],
 )
 def test_4_bits_train_resume_reload_and_merge(tmp_path, task, kind, extra):
-    base = zoo.save(tmp_path / "base", kind, task, hidden_size=64, intermediate_size=128)
+    base = zoo.save(tmp_path / "base", kind, task)
     data = f"{plain.write_data(tmp_path / 'rows.jsonl', task)} --do_eval {extra} --output_dir {tmp_path}"
     training = (
         f"--model_name_or_path {base} {plain.STEPS} --save_strategy steps --save_steps 1 --load_in_4bit"
@@ -124,6 +134,23 @@ def test_4_bits_train_resume_reload_and_merge(tmp_path, task, kind, extra):
         script(task, f"--model_name_or_path {tmp_path}/{model} {data}/{name}").ok()
     again, merged, before = (results(tmp_path / name)["eval_loss"] for name in ("again", "merged", "before"))
     assert again == loss != before and merged == pytest.approx(loss, rel=5e-3 if extra else 1e-5)
+
+
+@pytest.mark.parametrize(("is_half", "extra"), [(False, "--bf16"), slow(True, ""), slow(True, "--bf16")])
+def test_an_adapter_starts_alike_with_and_without_fsdp(tmp_path, is_half, extra):
+    command = in_bfloat16(tmp_path / "base", "glue")
+    if not is_half:
+        zoo.save(tmp_path / "base", "llama", "glue")
+    for ranks in (1, 2):
+        own = f"--use_peft {'--fsdp' * (ranks - 1)} {extra} --output_dir {tmp_path}/{ranks}"
+        script("glue", f"{command} {plain.STEPS} {own}", ranks).ok()
+    assert len({read(tmp_path / f"{n}/run_record.json")["identity"]["starting weights"] for n in (1, 2)}) == 1
+
+
+def test_only_a_released_adapters_half_base_may_have_another_digest():
+    old = {"mixed_precision": "bf16", "max_steps": 1, "starting weights": "a", "model settings": {}}
+    new = old | {"starting weights": "b", "pure_bf16": False}
+    assert differences(old, new) and not differences(old, new | {"model settings": {BASE_DIGEST: "c"}})
 
 
 def test_the_attention_is_passed_on_and_no_flat_pass_replaces_it(flags, tmp_path):

@@ -69,7 +69,10 @@ def _without_paths(settings: T) -> T:
 def differences(old: Identity, new: Identity, ignore: Set[str] = frozenset()) -> str:
     """Describe how two runs differ. What only one side knows is without effect, or from another release."""
     ignore = {*ignore, SUCCEEDS}
-    is_half = new.get("mixed_precision", "no") != "no" or new.get("dtype", "float32") != "float32"
+    has_half_base = new.get("mixed_precision", "no") != "no" and weights.BASE_DIGEST in new.get(
+        "model settings", ()
+    )
+    is_half = has_half_base or new.get("dtype", "float32") != "float32"
     if is_half and "pure_bf16" not in old:  # before 0.3.0, such a run had the same weights in other types
         ignore.add("starting weights")
     elif "starting weights" in old:  # then the model is known by its content, and may have moved

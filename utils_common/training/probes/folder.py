@@ -67,7 +67,7 @@ def _load(folder: Path, like: nn.Module, device: torch.device) -> nn.Module:
     exec("\n".join(first), names)
     quantization.keep_layout(names["model"])
     for part in outside_layers(names["model"]) if adapting else ():  # an adapter's head must not be rounded
-        for weight in part.parameters(recurse=False):
+        for weight in (one for one in part.parameters(recurse=False) if one.is_floating_point()):
             weight.data = weight.data.to(torch.promote_types(weight.dtype, inner.dtype))
     exec("\n".join(adapting), names)
     return names["model"]
