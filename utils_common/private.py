@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_map as tree_map
 from transformers.trainer_utils import TrainerMemoryTracker
 
 COMPILED = "_orig_mod"  # where torch.compile's wrapper keeps the model; it shows in the weights' names
-CHECKPOINTED = "_checkpoint_wrapped_module."  # the same, under FSDP's own activation checkpointing
+CHECKPOINTED = "_checkpoint_wrapped_module"  # the same, under FSDP's own activation checkpointing
 
 
 def default_store() -> torch.distributed.Store:

@@ -32,7 +32,7 @@ FORMER_FLAGS = {
     "logging_dir": "TensorBoard files go to <output_dir>/runs, or to $TENSORBOARD_LOGGING_DIR.",
     "group_by_length": "Each step is already split by length.",
     "save_safetensors": "Leave it out: models are always saved as safetensors.",
-    "torch_dtype": "Use --bf16, --pure_bf16 or --save_dtype. run_clm.py also has --dtype.",
+    "torch_dtype": "Use --bf16, --pure_bf16 or --save_dtype. In run_clm.py, use --dtype.",
     "use_auth_token": "Use --token, or set $HF_TOKEN.",
     "no_cuda": "Use --use_cpu.",
 }

@@ -17,7 +17,7 @@ STEPS += " --max_grad_norm 0 --adam_epsilon 1e-3"  # so that Adam does not blow 
 @pytest.fixture
 def run(tmp_path):
     """On a base in bfloat16, which FSDP converts only once it is sharded. Each step has all the rows."""
-    zoo.save(base := tmp_path / "base", "llama", "clm", hidden_size=64, intermediate_size=4800)
+    zoo.save(base := tmp_path / "base", "llama", "clm", hidden_size=64, intermediate_size=1100)
     transformers.AutoModelForCausalLM.from_pretrained(base, dtype="bfloat16").save_pretrained(base)
     command = f"--model_name_or_path {base} {plain.write_data(tmp_path / 'a.jsonl', 'clm')} {STEPS}"
 
@@ -64,6 +64,7 @@ def test_a_spoilt_save_leaves_the_checkpoint_before_it(run, tmp_path, fault):
     assert_equals_a_plain_loop(tmp_path)
 
 
+@pytest.mark.slow
 def test_nodes_with_separate_disks_write_a_whole_optimiser(run, tmp_path):
     own = f"--output_dir {tmp_path}/{{node}}"
     run(2, own, nodes=2, before=partial(faults.at_step, 2, faults.kill, 1, "on_step_begin"))

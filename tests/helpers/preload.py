@@ -16,8 +16,14 @@ for name in (
     *(f"transformers.models.{kind}.modeling_{kind}" for kind in ("bert", "gpt2", "llama")),
     *("transformers.models.auto.tokenization_auto", "torch.distributed.fsdp", "pytest", "tools.events"),
     *("torch.distributed.algorithms.join", "torch.utils.serialization", "torch.testing"),
+    "torch.distributed.checkpoint",
 ):
     importlib.import_module(name)
+
+# peft imports this one for each adapter. Beside a GPU it may start CUDA, which a fork cannot inherit.
+if not importlib.import_module("torch").cuda.device_count():
+    importlib.import_module("bitsandbytes")
+    importlib.import_module("peft.tuners.lora.bnb")
 
 # Otherwise each rank builds this table when it loads its first model.
 importlib.import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("bert")

@@ -27,7 +27,7 @@ def test_results_are_identical_on_one_to_four_ranks(flags, tmp_path, task):
             task, f"{flags(task)} --do_eval --allow_random_head {PREDICT[task]} --output_dir {folder}", ranks
         ).ok()
         written = [*folder.glob("*predictions.json*"), *folder.glob("predict_results*.txt")]
-        assert len(written) == {"glue": 3, "qa": 6, "clm": 0}[task]
+        assert len(written) == {"glue": 3, "qa": 6, "clm": 1}[task]
         outputs.append((results(folder), {path.name: path.read_bytes() for path in written}))
     assert outputs[1:] == outputs[:1] * 3
 

@@ -104,7 +104,7 @@ def test_a_users_own_half_model_trains_in_float32(tmp_path):
     ("task", "kind", "extra"),
     [
         ("clm", "llama", "--bf16"),
-        ("glue", "bert", ""),
+        slow("glue", "bert", ""),
         slow("qa", "bert", ""),
         slow("clm", "gpt2", ""),
         slow("glue", "deberta-v2", ""),

@@ -67,7 +67,7 @@ def usage(
     lines += ["base = PeftConfig.from_pretrained(name).base_model_name_or_path  # or your copy"] * bool(
         adapting
     )
-    lines += ['device = "cpu"  # or "cuda"'] * bool(_quantizing(inner))
+    lines += ['device = "cpu"  # or your GPU'] * bool(_quantizing(inner))
     run = RUNS.get(str(task), "").format(length=length, all_labels=", top_k=None" if has_tags else "")
     if task == "text-classification" and flags.get("doc_stride") is not None:
         run = IN_WINDOWS.format(length=length, stride=flags["doc_stride"], most=flags["max_windows"])

@@ -118,7 +118,7 @@ def prepare_for_evaluation(model: nn.Module, accelerator: Accelerator, is_sharde
         if is_pending:
             precision.settle(model)
             for name, weight in model.named_parameters():
-                weight.requires_grad_(name.replace(private.CHECKPOINTED, "") in trained)
+                weight.requires_grad_(name.replace(f"{private.CHECKPOINTED}.", "") in trained)
         let_fsdp_generate(model)
     else:
         accelerator.prepare_model(model, evaluation_mode=True)
