@@ -9,6 +9,11 @@ in place of the two files. For conversations, give examples/data/chat_train.json
 and a model with a chat template, such as HuggingFaceTB/SmolLM2-135M-Instruct, and no --block_size.
 """
 
+if __name__ == "__main__":  # before the other imports, which take seconds
+    from utils_common.quick_help import exit_on_help
+
+    exit_on_help(__doc__)
+
 from typing import Any
 
 from torch import nn

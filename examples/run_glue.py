@@ -8,6 +8,11 @@
 For a GLUE task, give --task_name mrpc in place of the two files.
 """
 
+if __name__ == "__main__":  # before the other imports, which take seconds
+    from utils_common.quick_help import exit_on_help
+
+    exit_on_help(__doc__)
+
 from typing import Any
 
 from torch import nn

@@ -2,13 +2,15 @@
 
 import json
 import os
+import re
 from functools import partial
 
 import datasets
 import pytest
 
 from tests.helpers import tiny
-from tests.helpers.launch import INPUTS, SAMPLES, read, results, script, spawn
+from tests.helpers.launch import INPUTS, ROOT, SAMPLES, commands, read, results, script, spawn
+from utils_common import quick_help
 
 pytestmark = pytest.mark.cpu
 
@@ -117,17 +119,20 @@ def test_a_token_stays_out_of_error_messages(tmp_path):
 
 
 @pytest.mark.parametrize("task", ["glue", "qa", "clm"])
-def test_help_opens_with_an_example_and_the_scripts_own_flags(task):
-    text = script(task, "--help").log
-    assert text.index("torchrun") < text.index("--max_eval_samples") < text.index("--learning_rate VALUE")
-    usual = text[text.index("Most runs need only these:") :].partition("\n\n")[0]
-    assert usual.count("\n  --") == 20
-    assert (
-        text.index("  --lora_r")
-        < text.index("\nTraining:")
-        < text.index("  --adam_beta1")
-        < text.index("\nHub:")
-    )
+def test_the_long_help_opens_with_an_example_and_has_each_flag_of_the_short_one(task):
+    text = script(task, "--help all").log
+    parts = "torchrun", quick_help.COMMON_FLAGS, "  --lora_r", "\nTraining:", "  --adam_beta1", "\nHub:"
+    places = [text.index(part) for part in parts]
+    assert places == sorted(places)
+    listed = re.findall(r"^  (--\w+)", text.replace(quick_help.COMMON_FLAGS, ""), re.MULTILINE)
+    assert set(re.findall(r"--\w+", quick_help.COMMON_FLAGS)) < set(listed)
+
+
+@pytest.mark.parametrize("name", ["run_glue", "run_qa", "run_clm", "new_task/run_ner"])
+def test_the_short_help_does_not_wait_for_torch(name):
+    log = commands(f"-X importtime {ROOT}/examples/{name}.py --help").ok().log
+    assert "torchrun" in log and quick_help.COMMON_FLAGS in log and "--help all" in log
+    assert not re.search(r"\| +(torch|numpy|transformers)$", log, re.MULTILINE)
 
 
 def stand_in_for_the_hub(folder):

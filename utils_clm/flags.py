@@ -31,7 +31,7 @@ class ClmModelArguments(ModelArguments):
 @dataclass
 class ClmDataArguments(DataArguments):
     block_size: int | None = flag(
-        None, "Tokens in a block: 1024, or 4096 for chat.", saved=True, measures=True, usual=True
+        None, "Tokens in a block: 1024, or 4096 for chat.", saved=True, measures=True
     )
     eval_stride: int | None = flag(
         None, "Score with windows that move by so many tokens.", decides=BY_METRIC, saved=True, measures=True

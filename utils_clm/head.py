@@ -10,11 +10,9 @@ from torch.nn.functional import cross_entropy, linear, pad
 from utils_common import devices
 from utils_common.collate import IGNORE
 
-# The positions in a slice. A CPU scores small slices faster, but sums a gradient better over large ones.
-CPU_POSITIONS, GPU_POSITIONS = 128, 2048
-TIMES_FOR_TRAINING = 4
-CPU_VOCABULARY = 1024  # tokens in one product. A CPU takes 1.5 times as long over the whole head at once.
-SOFTMAX_PARTS = 8  # of a CPU's slice in evaluation, so that the softmax needs little memory of its own
+# A slice has so many positions and, on a CPU, so many tokens of the vocabulary at a time. Such a block
+# stays in a CPU's cache. A GPU is fastest with one fused softmax over the whole vocabulary.
+CPU_POSITIONS, CPU_VOCABULARY, GPU_POSITIONS = 1024, 1024, 2048
 
 
 class Targets(NamedTuple):
@@ -34,24 +32,59 @@ class Targets(NamedTuple):
         return values.flatten(0, 1).index_select(0, self.places)
 
 
-def _sliced_logits(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, times: int = 1
-) -> Iterator[tuple[slice, Tensor]]:
-    """Each slice of the positions, with logits that hold until the next one is asked for."""
+class _Scores(NamedTuple):
+    losses: Tensor  # a column
+    likeliest: Tensor  # a column of tokens, which training leaves empty
+    slopes: list[tuple[slice, Tensor]]  # for training: the loss's gradient by each block of the logits
+
+
+def _cut(length: int, size: int) -> list[slice]:
+    return [slice(start, start + size) for start in range(0, length, size)]
+
+
+def _slices(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, is_training: bool
+) -> Iterator[tuple[slice, _Scores]]:
     is_on_cpu = devices.is_cpu(hidden.device)
-    size = CPU_POSITIONS * times if is_on_cpu else GPU_POSITIONS
-    parts = [slice(start, start + size) for start in range(0, len(hidden), size)]
-    if not is_on_cpu:
-        yield from ((part, linear(hidden[part], weight, bias)) for part in parts)
-        return
-    # The slices share one buffer, of autocast's type. New memory for each would cost a sixth in page faults.
-    buffer = linear(hidden[:0], weight[:0]).new_empty(min(size, len(hidden)), len(weight))
-    for part in parts:
-        logits = buffer[: len(hidden[part])]
-        for start in range(0, len(weight), CPU_VOCABULARY):
-            tokens = slice(start, start + CPU_VOCABULARY)
-            logits[:, tokens] = linear(hidden[part], weight[tokens])
-        yield part, logits if bias is None else logits.add_(bias)
+    for part in _cut(len(hidden), CPU_POSITIONS if is_on_cpu else GPU_POSITIONS):
+        if is_on_cpu:
+            yield part, _in_blocks(hidden[part], weight, bias, targets[part], is_training)
+        else:
+            yield part, _at_once(linear(hidden[part], weight, bias), targets[part], is_training)
+
+
+def _at_once(logits: Tensor, targets: Tensor, is_training: bool) -> _Scores:
+    logs, gold = logits.log_softmax(dim=-1, dtype=torch.float32), targets[:, None]
+    losses = -logs.gather(1, gold)
+    if not is_training:
+        return _Scores(losses, logits.argmax(dim=-1, keepdim=True), [])
+    # That gradient is the softmax, less 1 at the target.
+    slope = logs.exp_().scatter_add_(1, gold, torch.full_like(losses, -1))
+    return _Scores(losses, gold[:0], [(slice(None), slope.to(logits.dtype))])
+
+
+def _in_blocks(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, is_training: bool
+) -> _Scores:
+    """As `_at_once`, by a running log-sum-exp: `mass` sums the powers of the logits less their `peak`."""
+    mass, gold = torch.zeros(2, len(hidden), 1, dtype=torch.float32)
+    peak, likeliest, kept = torch.full_like(mass, -torch.inf), torch.zeros_like(mass, dtype=torch.long), []
+    for tokens in _cut(len(weight), CPU_VOCABULARY):
+        product = linear(hidden, weight[tokens], None if bias is None else bias[tokens])
+        logits, rows = product.float(), ((tokens.start <= targets) & (targets < tokens.stop)).nonzero()[:, 0]
+        places = rows, targets[rows] - tokens.start
+        gold[rows, 0] = logits[places]
+        before, peak = peak, torch.maximum(peak, logits.amax(dim=1, keepdim=True))
+        if not is_training:  # an argmax is ten times as slow as a maximum, and few rows need one
+            higher = (peak > before)[:, 0]
+            likeliest[higher] = logits[higher].argmax(dim=1, keepdim=True) + tokens.start
+        mass = mass * (before - peak).exp() + logits.sub_(peak).exp_().sum(dim=1, keepdim=True)
+        kept += [(tokens, logits, peak, places)] * is_training
+    slopes = []
+    for tokens, powers, own_peak, places in kept:
+        powers.mul_((own_peak - peak).exp() / mass)[places] -= 1
+        slopes.append((tokens, powers.to(product.dtype)))
+    return _Scores(peak - gold + mass.log(), likeliest, slopes)
 
 
 def token_scores(logits: Tensor, targets: Tensor) -> Tensor:
@@ -63,11 +96,8 @@ def token_scores(logits: Tensor, targets: Tensor) -> Tensor:
 def scores_in_slices(hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Targets) -> Tensor:
     """As `token_scores` of the head's logits. Positions with no target are left out, and get zeros."""
     scores = hidden.new_zeros((*hidden.shape[:2], 2), dtype=torch.float32)
-    count, parts = SOFTMAX_PARTS if devices.is_cpu(hidden.device) else 1, list[Tensor]()
-    for part, logits in _sliced_logits(targets.pick(hidden), weight, bias):
-        parts += map(token_scores, logits.chunk(count), targets.tokens[part].chunk(count))
-    if parts:
-        scores.flatten(0, 1).index_copy_(0, targets.places, torch.cat(parts))
+    for part, found in _slices(targets.pick(hidden), weight, bias, targets.tokens, is_training=False):
+        scores.flatten(0, 1).index_copy_(0, targets.places[part], torch.cat(found[:2], dim=1))
     return scores
 
 
@@ -79,24 +109,23 @@ class SummedLoss(torch.autograd.Function):
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, shares: Tensor
     ) -> Tensor:
         """`shares` weighs each position, and is 0 where there is no target."""
-        grads = [
+        of_hidden, of_weight, of_bias = grads = [
             torch.zeros_like(tensor, dtype=torch.float32) if needed and tensor is not None else None
             for tensor, needed in zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
         ]
         total = hidden.new_zeros((), dtype=torch.float32)
-        for part, logits in _sliced_logits(hidden, weight, bias, TIMES_FOR_TRAINING):
-            share, gold = shares[part, None], targets[part].clamp(min=0)[:, None]
-            log_shares = logits.log_softmax(dim=-1, dtype=torch.float32)
-            total -= (log_shares.gather(1, gold) * share).sum()
-            # The gradient of the loss by the logits is the softmax, less 1 at the target.
-            slope = log_shares.exp_().scatter_add_(1, gold, -torch.ones_like(gold, dtype=torch.float32))
-            slope = slope.to(logits.dtype)
-            if grads[0] is not None:
-                grads[0][part] = (slope @ weight) * share
-            if grads[1] is not None:
-                _add_product(grads[1], slope.T, hidden[part] * share)
-            if grads[2] is not None:
-                grads[2] += (slope * share).sum(dim=0)
+        for part, found in _slices(hidden, weight, bias, targets.clamp(min=0), is_training=True):
+            share = shares[part, None]
+            total += (found.losses * share).sum()
+            weighted = hidden[part] if of_weight is None else hidden[part] * share
+            while found.slopes:  # each is freed once it is used
+                tokens, slope = found.slopes.pop()
+                if of_hidden is not None:
+                    of_hidden[part].addcmul_(slope @ weight[tokens], share)
+                if of_weight is not None:
+                    _add_product(of_weight[tokens], slope.T, weighted)
+                if of_bias is not None:
+                    of_bias[tokens] += (slope * share).sum(dim=0)
         ctx.save_for_backward(*grads)
         return total
 

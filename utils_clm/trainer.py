@@ -98,7 +98,7 @@ class ClmTrainer(Trainer):
         counted = targets != IGNORE
         shares = counted.float() if weights is None else counted * _next(weights, 0).float()
         count = self.divisor(inputs)
-        if not model.training:
+        if not model.training or (self.slices_head and not torch.is_grad_enabled()):
             scores = self._token_scores(model, inputs)
             self._scored = _Scored((scores[..., 0] * shares).sum() / count, model, inputs, scores)
             return self._scored.loss

@@ -55,7 +55,7 @@ class TrainingArguments(transformers.TrainingArguments):
     report_to: None | str | list[str] = setting("tensorboard", "Where to log.", nargs="+", per_node=True)
     restore_callback_states_from_checkpoint: bool = setting(True, "Resume callbacks, such as early stopping.")
     per_device_eval_batch_size: int = setting(None, "Rows in a batch: 8, or more if they are short.", least=1)
-    overwrite_output_dir: bool = setting(False, "Replace the run that --output_dir holds.", usual=True)
+    overwrite_output_dir: bool = setting(False, "Replace the run that --output_dir holds.")
     early_stopping_patience: int | None = flag(None, "Stop after this many evaluations with no new best.")
     sigterm_timeout: float = setting(25.0, "Seconds to save a checkpoint after SIGTERM. torchrun allows 30.")
     merge_adapter: bool = setting(False, "Also save a LoRA model, merged into its base, in merged/.")
@@ -67,7 +67,7 @@ class TrainingArguments(transformers.TrainingArguments):
     )
     check_saved_model: bool = setting(True, "Load the saved model again, and fail if it answers otherwise.")
     use_kernels: bool = setting(False, "Download fused kernels from the Hub, and run the model on them.")
-    dry_run: bool = setting(False, "Check the data, and try one step, one batch and one save.", usual=True)
+    dry_run: bool = setting(False, "Check the data, and try one step, one batch and one save.")
 
     def __post_init__(self) -> None:
         self._set_safe_defaults()
@@ -94,6 +94,11 @@ class TrainingArguments(transformers.TrainingArguments):
     @property
     def type_to_save(self) -> torch.dtype | None:
         return getattr(torch, self.save_dtype) if self.save_dtype else None
+
+    @property
+    def device(self) -> torch.device:
+        # accelerate numbers a CPU too. No tensor is ever on `cpu:0`, so each move there would make a copy.
+        return torch.device("cpu") if devices.is_cpu(device := super().device) else device
 
     @property
     def seed_for_data(self) -> int:

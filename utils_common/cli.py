@@ -31,7 +31,7 @@ class _Parser(HfArgumentParser):
     def error(self, message: str) -> NoReturn:
         # argparse quotes the word that it could not read, which may be a stray token.
         if found := re.match(r"argument (--\w+)\S*: (invalid|Truthy|ignored)", message):
-            raise UserError(f"{found[1]} does not take the word that follows it. See --help.")
+            raise UserError(f"{found[1]} does not take the word that follows it. See --help all.")
         raise UserError(message)
 
     def format_help(self) -> str:

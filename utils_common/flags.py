@@ -5,12 +5,10 @@ from dataclasses import dataclass
 from .errors import UserError
 from .roles import BY_METRIC, check_ranges, flag, location, setting
 
-FILES = {"nargs": "+", "usual": True}
-
 
 @dataclass
 class ModelArguments:
-    model_name_or_path: str | None = flag(None, "A model or a LoRA adapter.", per_node=True, usual=True)
+    model_name_or_path: str | None = flag(None, "A model or a LoRA adapter.", per_node=True)
     config_name: str | None = location(None, "The config, if not the model's own.")
     tokenizer_name: str | None = location(None, "The tokenizer, if not the model's own.")
     use_fast_tokenizer: bool = flag(True, "Prefer the Rust tokenizer where a model has two.", saved=True)
@@ -33,17 +31,17 @@ class ModelArguments:
 
 @dataclass
 class DataArguments:
-    train_file: str | None = location(None, "Files or globs to train on: CSV, JSON and more.", **FILES)
-    validation_file: str | None = location(None, "Files or globs to evaluate on, each on its own.", **FILES)
-    test_file: str | None = location(None, "Files or globs to predict on. They need no labels.", **FILES)
-    dataset_name: str | None = location(None, "A data set on the hub, or a data set folder.", usual=True)
+    train_file: str | None = location(None, "Files or globs to train on: CSV, JSON and more.", nargs="+")
+    validation_file: str | None = location(None, "Files or globs to evaluate on, each on its own.", nargs="+")
+    test_file: str | None = location(None, "Files or globs to predict on. They need no labels.", nargs="+")
+    dataset_name: str | None = location(None, "A data set on the hub, or a data set folder.")
     dataset_config_name: str | None = flag(None, "Its configuration.")
     dataset_revision: str | None = setting(None, "Its branch, tag or commit on the hub.")
     train_split_name: str | None = flag(None, "Its split to train on, if not `train`.")
     validation_split_name: str | None = flag(None, "Its split to evaluate on.", decides=BY_METRIC)
     test_split_name: str | None = setting(None, "Its split to predict on, if not `test`.")
-    max_train_samples: int | None = flag(None, "Train on the first N rows only.", usual=True, least=1)
-    max_eval_samples: int | None = flag(None, "Score N rows only.", decides=BY_METRIC, usual=True, least=1)
+    max_train_samples: int | None = flag(None, "Train on the first N rows only.", least=1)
+    max_eval_samples: int | None = flag(None, "Score N rows only.", decides=BY_METRIC, least=1)
     max_predict_samples: int | None = setting(None, "Predict on the first N rows only.", least=1)
     encoding: str = flag("utf-8", "The text encoding of the files, such as cp1252 or utf-16.")
     delimiter: str | None = flag(None, "What separates cells, if not a comma, semicolon, tab or bar.")
@@ -72,7 +70,7 @@ class DataArguments:
 
 @dataclass
 class PaddedDataArguments(DataArguments):
-    max_seq_length: int = flag(128, "Longer rows are cut, and counted.", saved=True, usual=True, least=1)
+    max_seq_length: int = flag(128, "Longer rows are cut, and counted.", saved=True, least=1)
     pad_to_max_length: bool = setting(False, "Pad every row to --max_seq_length. It is slower.")
 
 

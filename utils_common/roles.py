@@ -17,7 +17,6 @@ class Role(NamedTuple):
     secret: bool = False  # it is never written to a file
     saved: bool = False  # with the model, and the default when that is scored
     measures: bool = False  # scores under two values of it are of different things, and are not compared
-    usual: bool = False  # --help shows it first
     least: int | None = None  # its lowest value
 
     def decides_in(self, settings: Mapping[str, object]) -> bool:
@@ -32,13 +31,10 @@ INHERITED = {
     Role(): "max_steps seed data_seed train_sampling_strategy dataloader_drop_last lr_scheduler_type "
     "lr_scheduler_kwargs warmup_steps max_grad_norm optim optim_args optim_target_modules weight_decay "
     "adam_beta1 adam_beta2 adam_epsilon label_smoothing_factor neftune_noise_alpha load_best_model_at_end "
-    "metric_for_best_model greater_is_better",
-    Role(usual=True): "learning_rate num_train_epochs",
-    Role(BY_METRIC): "eval_steps eval_delay",
-    Role(BY_METRIC, usual=True): "eval_strategy",
-    Role(False, usual=True): "do_train do_eval do_predict bf16",
-    Role(False, usual=True, least=1): "per_device_train_batch_size gradient_accumulation_steps",
-    Role(False, per_node=True, usual=True): "output_dir",
+    "metric_for_best_model greater_is_better learning_rate num_train_epochs",
+    Role(BY_METRIC): "eval_strategy eval_steps eval_delay",
+    Role(False, least=1): "per_device_train_batch_size gradient_accumulation_steps",
+    Role(False, per_node=True): "output_dir",
     Role(False, per_node=True, secret=True): "hub_token local_rank",
 }
 # Of flags that are not ours, these say where things are, or how a node does its own share.

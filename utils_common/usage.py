@@ -1,4 +1,4 @@
-"""--help, and what to say of a flag that does not exist."""
+"""The long --help, and what to say of a flag that does not exist."""
 
 import argparse
 import dataclasses
@@ -10,9 +10,7 @@ import transformers
 
 from .arguments import REFUSED
 from .flags import DataArguments, MetricArguments, ModelArguments
-from .roles import roles_in
-
-USAGE = "%(prog)s [SETTINGS.json | SETTINGS.yaml] [--flag value ...]"
+from .quick_help import COMMON_FLAGS, USAGE
 
 GROUP_TITLES = {DataArguments: "Data", ModelArguments: "Model", MetricArguments: "Evaluation"}
 # transformers' own flags go to the first section whose pattern their name holds.
@@ -24,7 +22,7 @@ TOPICS = {
     "Processes and speed": "ddp|fsdp|rank|compile|f16|p16|tf32|cpu|loader|checkpointing|kernel|cache|accel",
     "Training": "",
 }
-SECTIONS = ("Most runs need only these", "This script's own", "Data", "Model", *reversed(TOPICS))
+SECTIONS = ("This script's own", "Data", "Model", *reversed(TOPICS))
 
 FORMER_FLAGS = {
     "evaluation_strategy": "Use --eval_strategy.",
@@ -51,7 +49,7 @@ def describe_unknown(word: str, noun: str, known: Collection[str]) -> str:
     if name in known:
         return f"the {noun}{name} has run together with what follows it."
     close = difflib.get_close_matches(name, list(known), n=1)
-    advice = FORMER_FLAGS.get(name) or (f"Did you mean --{close[0]}?" if close else "See --help.")
+    advice = FORMER_FLAGS.get(name) or (f"Did you mean --{close[0]}?" if close else "See --help all.")
     return f"there is no {noun}{name}. {advice}"
 
 
@@ -65,11 +63,11 @@ class _Formatter(argparse.RawDescriptionHelpFormatter, argparse.ArgumentDefaults
 def format_help(parser: argparse.ArgumentParser, actions: Sequence[argparse.Action], groups: Iterable) -> str:
     homes = {field.name: group for group in groups for field in dataclasses.fields(group)}
     shown = [action for action in actions if action.dest in homes and action.dest not in REFUSED]
-    usual = {name for name, role in roles_in(*groups).items() if role.usual}
-    titles = {name: SECTIONS[0] if name in usual else _section(name, group) for name, group in homes.items()}
+    titles = {name: _section(name, group) for name, group in homes.items()}
     formatter = _Formatter(parser.prog)
     formatter.add_usage(USAGE, [], [])
     formatter.add_text(parser.description)
+    formatter.add_text(COMMON_FLAGS)
     for title in SECTIONS:
         formatter.start_section(title)
         formatter.add_arguments([action for action in shown if titles[action.dest] == title])
@@ -80,4 +78,4 @@ def format_help(parser: argparse.ArgumentParser, actions: Sequence[argparse.Acti
 def _section(name: str, group: type) -> str:
     if issubclass(group, transformers.TrainingArguments):
         return next(title for title, pattern in TOPICS.items() if re.search(pattern, name))
-    return next((title for base, title in GROUP_TITLES.items() if issubclass(group, base)), SECTIONS[1])
+    return next((title for base, title in GROUP_TITLES.items() if issubclass(group, base)), SECTIONS[0])

@@ -8,7 +8,7 @@ from utils_common.roles import BY_METRIC, flag, setting
 
 @dataclass
 class QaDataArguments(PaddedDataArguments):
-    max_seq_length: int = flag(384, "The tokens in a window.", saved=True, usual=True, least=1)
+    max_seq_length: int = flag(384, "The tokens in a window.", saved=True, least=1)
     doc_stride: int = flag(128, "The context tokens that neighbouring windows share.", saved=True, least=0)
     n_best_size: int = setting(20, "How many answers to list in the n-best file.", least=1, saved=True)
     max_answer_length: int = flag(

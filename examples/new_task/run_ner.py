@@ -7,6 +7,11 @@
 Each row has a list of `tokens`, which are words, and as many `ner_tags`: O, B-<type> or I-<type>.
 """
 
+if __name__ == "__main__":  # before the other imports, which take seconds
+    from utils_common.quick_help import exit_on_help
+
+    exit_on_help(__doc__)
+
 import re
 from dataclasses import dataclass
 from itertools import accumulate, pairwise

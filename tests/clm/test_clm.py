@@ -176,10 +176,16 @@ def test_training_from_scratch(models, tmp_path):
     assert results(tmp_path)["perplexity"] < 100  # of 400 tokens
 
 
-def test_the_sliced_loss_has_the_plain_gradient(monkeypatch):
+@pytest.fixture(params=["in blocks", "at once"])
+def either_way(request, monkeypatch):
+    """The head's way on a CPU, and that on a GPU."""
+    monkeypatch.setattr(sliced, "GPU_POSITIONS", 4)
+    monkeypatch.setattr(sliced.devices, "is_cpu", lambda _: request.param == "in blocks")
+
+
+def test_the_sliced_loss_has_the_plain_gradient(monkeypatch, either_way):
     monkeypatch.setattr(sliced, "CPU_POSITIONS", 2)
     monkeypatch.setattr(sliced, "CPU_VOCABULARY", 3)
-    monkeypatch.setattr(sliced, "TIMES_FOR_TRAINING", 1)
     torch.manual_seed(0)
     inputs = [torch.randn(*shape, requires_grad=True) for shape in ((11, 5), (7, 5), (7,))]
     targets = torch.tensor([1, 6, -100, 0, 2, 2, -100, 5, 3, 4, -100])
@@ -189,7 +195,7 @@ def test_the_sliced_loss_has_the_plain_gradient(monkeypatch):
     torch.testing.assert_close(torch.autograd.grad(loss / 3, inputs), torch.autograd.grad(plain / 3, inputs))
 
 
-def test_sliced_scores_equal_those_of_full_logits(monkeypatch):
+def test_sliced_scores_equal_those_of_full_logits(monkeypatch, either_way):
     monkeypatch.setattr(sliced, "CPU_POSITIONS", 4)
     monkeypatch.setattr(sliced, "CPU_VOCABULARY", 3)
     torch.manual_seed(0)

@@ -144,7 +144,7 @@ def test_a_users_own_flag_may_be_a_fraction(flags, tmp_path):
     own = "import dataclasses, utils_glue\n@dataclasses.dataclass\n"
     own += "class Mine(utils_glue.GlueDataArguments): max_noise: float = 1\n"
     copy = edited(
-        "glue", tmp_path / "mine.py", "def main(", f"{own}def main(", "(__doc__)", "(__doc__, Mine)"
+        "glue", tmp_path / "mine.py", "def main(", f"{own}def main(", "flags(__doc__)", "flags(__doc__, Mine)"
     )
     script(copy, f"{flags('glue')} --do_train --max_steps 1 --max_noise 0.2 --output_dir {tmp_path}").ok()
     assert read(tmp_path / "run_settings.json")["max_noise"] == 0.2

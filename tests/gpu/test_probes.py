@@ -24,7 +24,7 @@ def findings(trainer):
 
 def generates_with_padding(trainer):
     with trainer.probing():
-        return probes.generates_with_padding(trainer.model)
+        return probes.ways_to_generate(trainer.model, None).pads
 
 
 def probe_sound_models(folder, precision):

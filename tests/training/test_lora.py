@@ -4,10 +4,12 @@ from functools import partial
 
 import pytest
 import safetensors.torch
+import torch
 import transformers
 
 from tests.helpers import faults, tiny
 from tests.helpers.launch import read, results, script, slow, weight_gap
+from utils_common.training.kernels import SparseDropout
 
 pytestmark = pytest.mark.cpu
 RUN = (
@@ -53,3 +55,24 @@ def test_layers_that_start_at_random_are_saved_with_the_adapter(flags, models, t
         "glue", f"{flags('glue', tmp_path / 'out')} --do_train --max_steps 2 --output_dir {tmp_path}/more"
     ).ok()
     assert weight_gap(tmp_path / "more", tmp_path / "out") > 0
+
+
+def test_the_sparse_dropout_drops_each_value_on_its_own_with_its_probability():
+    torch.manual_seed(0)
+    ones = torch.ones(50, 4000, requires_grad=True)
+    output = SparseDropout(0.2)(ones.T).T
+    dropped = (output == 0).float()
+    assert set(output.unique().tolist()) == {0, 1.25}
+    assert dropped.mean().item() == pytest.approx(0.2, abs=0.003)  # over three standard errors
+    assert dropped.sum(0).var().item() == pytest.approx(50 * 0.2 * 0.8, rel=0.08)  # the binomial's
+    assert torch.autograd.grad(output.sum(), ones)[0].equal(output)
+    assert SparseDropout(0.2).eval()(ones) is ones
+
+
+def test_gradient_checkpointing_replays_the_adapters_dropout(flags, tmp_path):
+    command = (
+        f"{flags('clm')} --use_peft --do_train --max_steps 3 --learning_rate 0.05 --output_dir {tmp_path}"
+    )
+    for name, extra in ("a", "0.3"), ("b", "0.3 --gradient_checkpointing"), ("none", "0"):
+        script("clm", f"{command}/{name} --lora_dropout {extra}").ok()
+    assert weight_gap(tmp_path / "a", tmp_path / "b") < 1e-6 < weight_gap(tmp_path / "a", tmp_path / "none")

@@ -18,7 +18,7 @@ from utils_common.reporting.evidence import Evidence
 from utils_common.reporting.intervals import Share
 from utils_common.task.report import Outcome, write
 from utils_common.training.generation import Generator
-from utils_common.training.probes import generates_with_padding
+from utils_common.training.probes import ways_to_generate
 
 from ..flags import ClmDataArguments
 from .rows import QUESTION, matched
@@ -59,18 +59,14 @@ def exact_match(generations: Sequence[str], references: Sequence[str]) -> dict[s
 
 class Answerer:
     def __init__(self, trainer: Trainer, chat: Chat, flags: ClmDataArguments) -> None:
-        self.trainer, self.chat, self.pattern, self.latest = (
-            trainer,
-            chat,
-            flags.answer_pattern,
-            list[Answer](),
-        )
+        self.trainer, self.chat, self.pattern = trainer, chat, flags.answer_pattern
+        self.latest, passes = list[Answer](), trainer.passes
         with trainer.probing():  # before the model is sharded or trained
-            pads = generates_with_padding(trainer.model)
+            ways = ways_to_generate(trainer.model, passes.least_saving if passes.shares_prefixes else None)
         ends = [text.replace("\\n", "\n").replace("\\t", "\t") for text in flags.stop_strings or ()]
         if chat.template and len(chat.tokenizer.encode(chat.template.end, add_special_tokens=False)) > 1:
             ends.append(chat.template.end)  # it is no token, so the model spells it out
-        limits = flags.max_new_tokens, ends, pads, trainer.is_fsdp_enabled
+        limits = flags.max_new_tokens, ends, ways, trainer.is_fsdp_enabled
         self.generator = Generator(trainer.args, chat.tokenizer, *limits)
 
     def answer(self, rows: Rows) -> list[Answer]:

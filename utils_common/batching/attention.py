@@ -39,10 +39,30 @@ def _attention(
     *others: Any,
     **keywords: Any,
 ) -> tuple[Tensor, None]:
-    if (plan := keywords.get(flat.IN_USE)) is not None:
-        query, key, value = (plan.padded(one.transpose(1, 2)).transpose(1, 2) for one in (query, key, value))
-    # Under a mask, transformers repeats the heads itself.
-    if takes_groups and not takes_groups(query) and use_gqa_in_sdpa(attention_mask, key, value):
-        key, value = (repeat_kv(part, query.shape[1] // part.shape[1]) for part in (key, value))
-    output, _ = sdpa_attention_forward(module, query, key, value, attention_mask, *others, **keywords)
-    return output if plan is None else plan.flat(output), None
+    def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+        # Under a mask, transformers repeats the heads itself.
+        if takes_groups and not takes_groups(query) and use_gqa_in_sdpa(mask, key, value):
+            key, value = (repeat_kv(part, query.shape[1] // part.shape[1]) for part in (key, value))
+        return sdpa_attention_forward(module, query, key, value, mask, *others, **keywords)[0]
+
+    if (plan := keywords.get(flat.IN_USE)) is None:
+        return attend(query, key, value, attention_mask), None
+    if len(key) == 1:  # or else a cache has made rows of them
+        key, value = plan.padded_heads(key), plan.padded_heads(value)
+    if plan.tails is None:
+        return plan.flat(attend(plan.padded_heads(query), key, value, attention_mask)), None
+    return _trunk_and_tails(attend, plan.tails, query, key, value, attention_mask), None
+
+
+def _trunk_and_tails(
+    attend: Callable, tails: flat.Plan, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None
+) -> Tensor:
+    """Attend once within the prefix that all rows share, and then from what follows it in each."""
+    width, rest = key.shape[2], tails.rows.shape[1]
+    trunk = width - rest
+    if mask is None:
+        own, after = None, key.new_ones(1, 1, rest, width, dtype=torch.bool).tril(trunk)
+    else:
+        own, after = mask[:1, :, :trunk, :trunk], mask[:, :, trunk:]
+    first = attend(*(part[:1, :, :trunk] for part in (query, key, value)), own)
+    return torch.cat([first, tails.flat(attend(tails.padded_heads(query), key, value, after))], dim=1)

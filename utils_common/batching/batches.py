@@ -2,16 +2,19 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import combinations, islice
+from itertools import combinations, islice, pairwise
 from typing import TypeVar
 
 import numpy as np
 
+from . import prefixes
+
 T = TypeVar("T")
 Lengths = Sequence[int] | np.ndarray
+Ids = Sequence[np.ndarray]  # each row's tokens
 
 
-FLAT_PADDING_COST = 0.1  # of a real token's
+FLAT_PADDING_COST = 0.1  # of a real token's; a token that another row has already costs as much
 GRAPH_WIDTHS = 4  # the shapes that get a CUDA graph, in training and again in evaluation
 LIKE_LENGTH = 0.2  # the share of its first row's work that a row which joins a batch may waste
 
@@ -29,13 +32,17 @@ class PassCosts:
     def padding_cost(self) -> float:
         return FLAT_PADDING_COST if self.is_flat else 1
 
-    def tokens(self, widths: np.ndarray) -> np.ndarray:
-        """For each number of these falling rows, the work of a pass that holds them."""
-        real = widths.cumsum()
-        return real + self.padding_cost * (np.arange(1, len(widths) + 1) * widths[0] - real)
+    def tokens(self, widths: np.ndarray, shared: np.ndarray) -> np.ndarray:
+        """For each number of these rows, the work of a pass. Each shares some with the row before it."""
+        real = (widths - shared).cumsum() + shared[0]
+        return real + self.padding_cost * (
+            np.arange(1, len(widths) + 1) * np.maximum.accumulate(widths) - real
+        )
 
-    def rows_that_fit(self, widths: np.ndarray, tokens: float | None = None) -> int:
-        return max(1, int((self.tokens(widths) <= (tokens or self.max_tokens)).sum()))
+    def rows_that_fit(self, widths: np.ndarray, shared: np.ndarray, tokens: float | None = None) -> int:
+        # A long prefix must leave room for the rows that share it.
+        room = (tokens or self.max_tokens) + 2 * shared[1:2].sum()
+        return max(1, int((self.tokens(widths, shared) <= room).sum()))
 
 
 CPU = PassCosts(pass_cost=64, busy_tokens=1024, max_tokens=1024)
@@ -53,26 +60,42 @@ def longest_first(lengths: Lengths) -> list[int]:
     return np.argsort(-np.asarray(lengths), kind="stable").tolist()
 
 
-def split_step(lengths: Lengths, world_size: int, max_rows: int, costs: PassCosts | None) -> list[list[int]]:
+def _in_order(lengths: Lengths, ids: Ids | None) -> tuple[list[int], np.ndarray, np.ndarray]:
+    """The order that passes are cut from, and in it each row's length and what it shares with the last."""
+    order = longest_first(lengths) if ids is None else prefixes.in_families(ids)
+    widths = np.asarray(lengths, dtype=int)[order]
+    return (
+        order,
+        widths,
+        0 * widths if ids is None else prefixes.shared_with_previous([ids[n] for n in order]),
+    )
+
+
+def split_step(
+    lengths: Lengths, world_size: int, max_rows: int, costs: PassCosts | None, ids: Ids | None = None
+) -> list[list[int]]:
     """Cut a step's rows into passes. In each pass, rank r takes `positions[r::world_size]`.
 
-    With no `costs`, the rows keep their order, and passes are as large as `max_rows` allows.
+    With no `costs`, the rows keep their order, and passes are as large as `max_rows` allows. Given their
+    `ids`, rows that begin alike go together.
     """
     if costs is None:
         return list(chunks(range(len(lengths)), max_rows * world_size))
-    order = longest_first(lengths)
-    widths = np.asarray(lengths)[order[::world_size]]  # of rank 0's rows; no rank's are longer
-    cuts = _cheapest_cuts(widths, max_rows, costs)
-    return [order[start * world_size : end * world_size] for start, end in zip(cuts, cuts[1:], strict=False)]
+    order, widths, shared = _in_order(lengths, ids)
+    hands = np.arange(0, len(order), world_size)  # each is reckoned by its costliest row
+    widths, shared = np.maximum.reduceat(widths, hands), np.minimum.reduceat(shared, hands)
+    cuts = _cheapest_cuts(widths, shared, max_rows, costs)
+    return [order[start * world_size : end * world_size] for start, end in pairwise(cuts)]
 
 
-def _cheapest_cuts(widths: np.ndarray, max_rows: int, costs: PassCosts) -> list[int]:
-    """The cuts through falling `widths` with the least padded tokens plus pass costs."""
+def _cheapest_cuts(widths: np.ndarray, shared: np.ndarray, max_rows: int, costs: PassCosts) -> list[int]:
+    """The cuts through the rows with the least work plus pass costs."""
     cost = np.zeros(len(widths) + 1)  # cost[i] is the least for rows i and after
     next_cut = [0] * len(widths)
     for start in reversed(range(len(widths))):
-        sizes = np.arange(1, costs.rows_that_fit(widths[start : start + max_rows]) + 1)
-        options = costs.pass_cost + costs.tokens(widths[start : start + len(sizes)]) + cost[start + sizes]
+        rows = widths[start : start + max_rows], shared[start : start + max_rows]
+        sizes = np.arange(1, costs.rows_that_fit(*rows) + 1)
+        options = costs.pass_cost + costs.tokens(*rows)[: len(sizes)] + cost[start + sizes]
         cost[start], next_cut[start] = options.min(), start + int(sizes[options.argmin()])
     cuts = [0]
     while cuts[-1] < len(widths):
@@ -80,16 +103,18 @@ def _cheapest_cuts(widths: np.ndarray, max_rows: int, costs: PassCosts) -> list[
     return cuts
 
 
-def evaluation_batches(lengths: Lengths, rows: int, costs: PassCosts, grow: bool) -> Iterator[list[int]]:
+def evaluation_batches(
+    lengths: Lengths, rows: int, costs: PassCosts, grow: bool, ids: Ids | None = None
+) -> Iterator[list[int]]:
     """Batches of up to `rows` rows, longest first. With `grow`, short rows of like length join in."""
-    order, start = longest_first(lengths), 0
-    widths = np.asarray(lengths, dtype=int)[order]
+    (order, widths, shared), start = _in_order(lengths, ids), 0
     while start < len(order):
-        end = start + costs.rows_that_fit(widths[start : start + rows])
+        end = start + costs.rows_that_fit(widths[start : start + rows], shared[start : start + rows])
         if grow and costs.busy_tokens and widths[start]:
             following = widths[start : start + costs.busy_tokens]
             alike = following[(widths[start] - following) * costs.padding_cost <= LIKE_LENGTH * widths[start]]
-            end = max(end, start + costs.rows_that_fit(alike, costs.busy_tokens))
+            # Shared tokens count in full here, since a loss may ask for the logits of each.
+            end = max(end, start + costs.rows_that_fit(alike, 0 * alike, costs.busy_tokens))
         yield order[start:end]
         start = end
 

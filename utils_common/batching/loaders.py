@@ -23,6 +23,7 @@ from .batches import Lengths
 from .streams import Mark, ResumableStream, reseed
 
 STREAM_SORT_BATCHES = 64  # how many batches of an evaluation stream are sorted at a time
+PREFIX_SORT_ROWS = 4096  # and how many stored rows, where their tokens are needed for that
 
 
 class Position(NamedTuple):
@@ -102,6 +103,8 @@ def _as_is(batches: list[Batch]) -> list[Batch]:
 
 
 class Loader:
+    shares_prefixes = False  # then rows that begin alike are put into one pass
+
     def __init__(
         self, dataset: Rows, maker: Maker, args: TrainingArguments, can_share: Callable | None
     ) -> None:
@@ -128,6 +131,13 @@ class Loader:
         with signals.held_back():  # until the workers have got that far
             made = iter(loader)
         yield from made
+
+    def _ids(self, places: Sequence, lengths: Lengths) -> batches.Ids | None:
+        """The tokens by which rows are grouped, if they are at hand. `places` has row numbers, or rows."""
+        if not self.shares_prefixes or not all(lengths):
+            return None
+        data, numbers = (places, range(len(places))) if self.lengths is None else (self.dataset, places)
+        return rows.token_ids(data, numbers) if rows.has_plain_tokens(data[int(numbers[0])]) else None
 
     def _kept_apart(self, passes: Iterable[list[int]], places: Sequence, hand: int) -> Iterator[list[int]]:
         """Break up each pass whose rows cannot share a batch. `places` has row numbers, or rows."""
@@ -227,8 +237,8 @@ class TrainLoader(Loader):
         rank, world_size = ranks.rank(), ranks.world_size()
         lengths = [rows.length(row) for row in step] if self.lengths is None else self.lengths[step]
         digest = rows.digest(step) if self.lengths is None and world_size > 1 else ""
-        orders = []
-        passes = batches.split_step(lengths, world_size, self.args.per_device_train_batch_size, self.costs)
+        orders, size = [], self.args.per_device_train_batch_size
+        passes = batches.split_step(lengths, world_size, size, self.costs, self._ids(step, lengths))
         if self.can_share is not None:
             if self.costs is None:
                 raise UserError(
@@ -261,7 +271,7 @@ class EvalLoader(Loader):
     def __len__(self) -> int:
         if self.lengths is None:
             raise TypeError("a stream's batches are not known in advance")
-        return math.ceil(len(list(self._plan(self.lengths, range(len(self.lengths))))) / ranks.world_size())
+        return math.ceil(len(list(self._stored_plan(self.lengths))) / ranks.world_size())
 
     def __iter__(self) -> Iterator[Inputs]:
         return (batch.inputs for batch in self.batches() if not batch.is_filler)
@@ -273,12 +283,20 @@ class EvalLoader(Loader):
 
     def _plan(self, lengths: Lengths, places: Sequence) -> Iterator[list[int]]:
         size, grow = self.args.per_device_eval_batch_size, self.args.eval_batches_grow
-        return self._kept_apart(batches.evaluation_batches(lengths, size, self.costs, grow), places, hand=1)
+        plan = batches.evaluation_batches(lengths, size, self.costs, grow, self._ids(places, lengths))
+        return self._kept_apart(plan, places, hand=1)
+
+    def _stored_plan(self, lengths: np.ndarray) -> Iterator[list[int]]:
+        at_a_time = PREFIX_SORT_ROWS if self.shares_prefixes else len(lengths)
+        for numbers in batches.chunks(range(len(lengths)), at_a_time):
+            yield from (
+                [numbers[place] for place in places] for places in self._plan(lengths[numbers], numbers)
+            )
 
     def _orders(self) -> Iterator[Order]:
         if self.lengths is not None:
             self._note_read(len(self.lengths), rows.digest(self.lengths))
-            for numbers in self._plan(self.lengths, range(len(self.lengths))):
+            for numbers in self._stored_plan(self.lengths):
                 yield Order(numbers, None, False, (self.seed, numbers[0]))
             return
         self.rows_read, self.digest = 0, ""

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -89,6 +89,19 @@ def lengths(dataset: Rows) -> np.ndarray:
     if isinstance(dataset, list | tuple):
         return np.array([length(row) for row in dataset], dtype=int)
     return np.zeros(len(dataset), dtype=int)
+
+
+def has_plain_tokens(row: Any) -> bool:
+    """Whether a row has one sequence of tokens, and not one for each of several choices."""
+    return length(row) > 0 and np.ndim(row["input_ids"][0]) == 0
+
+
+def token_ids(dataset: Rows, numbers: Sequence[int]) -> list[np.ndarray]:
+    """Some rows' tokens, from a list or a `datasets.Dataset`."""
+    if isinstance(dataset, datasets.Dataset):
+        cells = dataset.with_format("arrow", ["input_ids"])[list(numbers)]["input_ids"]
+        return [np.asarray(ids, np.int32) for ids in cells.to_numpy()]
+    return [np.asarray(dataset[number]["input_ids"], np.int32) for number in numbers]
 
 
 def per_token_columns(dataset: Rows) -> set[str]:

@@ -40,6 +40,7 @@ def run(
             mine.add(made)
         progress.advance(len(batch.numbers) * ranks.world_size())
     progress.close()
+    passes.log_shared(phase, is_training=False)
     return records.merge(mine, loader.rows_read, loader.digest)
 
 

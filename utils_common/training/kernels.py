@@ -1,13 +1,18 @@
-"""transformers' kernels from the Hub: off unless they are asked for, and then fetched before any work."""
+"""Which kernels a model runs: the Hub's only if they are asked for, and faster equals of two slow layers."""
 
-from torch import nn
+import math
+
+import torch
+from torch import Tensor, nn
 from transformers import PreTrainedModel
+from transformers.activations import NewGELUActivation
 
+from .. import devices
 from ..errors import UserError
 
 
 def choose(model: nn.Module, wanted: bool) -> None:
-    """Switch them on or off. `from_pretrained` leaves them on, to be downloaded at the first step."""
+    """Switch the Hub's kernels on or off. `from_pretrained` leaves them to be fetched at the first step."""
     if not isinstance(model, PreTrainedModel):  # it may hold several, as a bi-encoder does
         for part in model.children():
             choose(part, wanted)
@@ -25,3 +30,26 @@ def choose(model: nn.Module, wanted: bool) -> None:
             f"--use_kernels: cannot get the kernels: {error}\nLeave the flag out, or run once where the Hub "
             "can be reached."
         ) from None
+
+
+def use_faster_equals(model: nn.Module) -> None:
+    """Swap GPT-2's GELU, which takes eight kernels, for torch's one, and an adapter's dropout for ours."""
+    for path, holder in list(model.named_modules()):
+        for name, part in holder.named_children():
+            if type(part) is NewGELUActivation:
+                setattr(holder, name, nn.GELU(approximate="tanh"))
+            elif type(part) is nn.Dropout and path.endswith("lora_dropout"):
+                setattr(holder, name, SparseDropout(part.p).train(part.training))
+
+
+class SparseDropout(nn.Dropout):
+    """Dropout that on a CPU draws only the places that it drops. A draw for each value is slow there."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        is_sparse = self.training and 0 < self.p < 0.5 and input.numel()
+        if not is_sparse or not devices.is_cpu(input.device) or torch.compiler.is_compiling():
+            return super().forward(input)
+        # With a Poisson number of draws, each place is hit with probability p, independently of the others.
+        count = torch.poisson(torch.tensor(-math.log1p(-self.p) * input.numel(), dtype=torch.float64))
+        places = torch.randint(2**62, (int(count),)) % input.numel()  # a narrow range would be drawn unevenly
+        return (input.flatten() * (1 / (1 - self.p))).index_fill_(0, places, 0).view_as(input)

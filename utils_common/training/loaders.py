@@ -45,6 +45,7 @@ class Loaders:
         loader = TrainLoader(data, maker, self.args, None if may_split is False else self._can_share)
         if may_split:
             loader.costs = batches.WHOLE_BATCHES if in_one_pass else self._costs
+            loader.shares_prefixes = self.passes.shares_prefixes
         return loader
 
     def for_evaluation(self, dataset: Rows, validation: Rows, in_lockstep: bool) -> EvalLoader:
@@ -52,6 +53,7 @@ class Loaders:
         usual = validation if self.passes.records_graphs and validation is not None else dataset
         loader = EvalLoader(*self.prepare(dataset, self._buckets(usual, False)), self.args, self._can_share)
         loader.in_lockstep, loader.all_columns, loader.costs = in_lockstep, dataset, self._costs
+        loader.shares_prefixes = self.passes.shares_prefixes
         return loader
 
     def prepare(self, dataset: Rows, buckets: Buckets | None = None) -> tuple[Rows, Maker]:

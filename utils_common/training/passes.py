@@ -1,5 +1,6 @@
 """One batch's way into the model: onto the device, flat or padded, and through a CUDA graph or past it."""
 
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
@@ -11,20 +12,29 @@ from .. import anatomy, devices, memory, private
 from ..batching import flat
 from ..batching.batches import GRAPH_WIDTHS
 from ..batching.loaders import Batch
-from ..collate import Inputs, to_device
+from ..collate import Inputs, count_tokens, to_device
+from ..console import log
+from ..distributed import ranks
 from ..storage import weights
 from . import probes
+
+OTHER_INPUTS = ("position_ids", "token_type_ids")
 
 
 class Passes:
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.is_compiled = self.records_graphs = self.is_flat = False
+        self.is_compiled = self.records_graphs = self.is_flat = self.can_share = False
         self.traits, self.couples_rows = probes.Traits(), False  # what probes say of the model and the loss
-        self.least_padding = 1  # the tokens that a flat pass must leave out to pay for itself
+        self.least_saving = 1  # the places that a flat pass must leave out to pay for itself
         self._recorded: dict[bool, set[torch.Size]] = {True: set(), False: set()}  # in training, and outside
         self._moved: list[tuple[Tensor, int | None, Tensor]] = []  # each with its version and its original
         self._planned: tuple[Tensor, flat.Plan] | None = None  # for the pass with this mask
+        self._shared = 0  # the tokens that the latest pass took from other rows
+        self._counts = {
+            True: Counter[str](),
+            False: Counter[str](),
+        }  # of those and of all, until they are logged
 
     def choose(self, model: torch.nn.Module, may_be_flat: bool) -> None:
         """Take flat passes where the loss allows them and the model's probe passes."""
@@ -33,18 +43,31 @@ class Passes:
             replace(self.traits, longest_short_row=None) == probes.Traits() and not self.records_graphs
         )
         self.is_flat = may_be_flat and probes.try_flat_passes(model)
+        self.can_share = self.is_flat and not self.is_compiled and probes.shares_prefixes(model)
         if not devices.is_cpu(self.device):
             if self.is_flat:
-                self.least_padding = flat.least_padding_on_a_gpu(weights.core(model))
+                self.least_saving = flat.least_saving_on_a_gpu(weights.core(model))
             elif anatomy.has_grouped_queries(model):
                 probes.try_attention(model)
+
+    @property
+    def shares_prefixes(self) -> bool:
+        return self.is_flat and self.can_share
 
     def __str__(self) -> str:
         if not self.is_flat:
             return "padded" if self.traits.takes_padding else "unpadded, as this model needs"
-        if self.least_padding > 1:
-            return f"flat where that saves {self.least_padding:,} tokens of padding, and otherwise padded"
-        return "flat, on real tokens only"
+        once = " and with shared prefixes once" if self.shares_prefixes else ""
+        if self.least_saving > 1:
+            return f"flat{once} where that saves {self.least_saving:,} tokens, and otherwise padded"
+        return f"flat, on real tokens only{once}"
+
+    def log_shared(self, phase: str, is_training: bool) -> None:
+        """Say how much of all ranks' work was saved since the last call. Every rank must make it."""
+        counts, self._counts[is_training] = sum(ranks.gather(self._counts[is_training]), Counter()), Counter()
+        shared, tokens = counts["shared"], counts["tokens"]
+        if shared >= max(1, tokens / 100):
+            log.info(f"{phase}: shared prefixes saved {shared / tokens:.0%} of {tokens:,} tokens.")
 
     @contextmanager
     def running(self, batch: Batch, is_training: bool) -> Iterator[Inputs]:
@@ -56,7 +79,9 @@ class Passes:
         advice = memory.FOR_TRAINING if is_training else memory.FOR_EVALUATION
         explaining = memory.explained(f"on a batch of {shape} tokens", advice)
         with explaining, torch.compiler.set_stance("force_eager") if is_eager else nullcontext():
-            yield self.move(batch.inputs, self.least_padding if self.is_flat else None)
+            yield self.move(batch.inputs, self.least_saving if self.is_flat else None)
+        if not batch.is_filler:
+            self._counts[is_training].update(shared=self._shared, tokens=count_tokens(batch.inputs))
 
     @staticmethod
     def _gets_a_graph(batch: Batch, recorded: set[torch.Size]) -> bool:
@@ -67,22 +92,41 @@ class Passes:
             recorded.add(shape)
         return batch.is_usual and shape in recorded
 
-    def move(self, inputs: Inputs, least_padding: int | None) -> Inputs:
-        """Put a batch on the device, and plan a flat pass if it has that much padding."""
+    def move(self, inputs: Inputs, least_saving: int | None) -> Inputs:
+        """Put a batch on the device, and plan a flat pass if that leaves out so many places."""
         moved, mask = to_device(inputs, self.device), inputs.get("attention_mask")
         tensors = {name: value for name, value in moved.items() if isinstance(value, Tensor)}
         self._moved = [(value, private.version(value), inputs[name]) for name, value in tensors.items()]
-        self._planned = None
-        if least_padding is not None and mask is not None and (plan := flat.plan_for(mask, least_padding)):
-            self._planned = moved["attention_mask"], flat.Plan(**to_device(plan._asdict(), self.device))
+        self._planned, self._shared = None, 0
+        if least_saving is not None and mask is not None and (plan := self._plan(inputs, least_saving)):
+            self._planned = moved["attention_mask"], plan.to(self.device)
         return moved
 
-    def on_host(self, tensor: Tensor) -> Tensor:
-        """A tensor's values on the CPU. For a column that is as it was collated, that takes no wait."""
+    def _plan(self, inputs: Inputs, least_saving: int) -> flat.Plan | None:
+        mask, ids = inputs["attention_mask"], inputs.get("input_ids")
+        # Equal tokens have equal states only at equal positions, and with no further input that differs.
+        is_plain = ids is not None and mask[..., 0].all() and inputs.keys().isdisjoint(OTHER_INPUTS)
+        plan = flat.plan_for(mask, ids if self.shares_prefixes and is_plain else None, least_saving)
+        if plan is None or not (shared := int(mask.count_nonzero()) - len(plan.real)):
+            return plan
+
+        def holds_for(tensors: list[Tensor]) -> bool:
+            holds = all(id(self._original(tensor)) in (id(ids), id(mask)) for tensor in tensors)
+            self._shared = shared * holds
+            return holds
+
+        return plan._replace(holds_for=holds_for)
+
+    def _original(self, tensor: Tensor) -> Tensor | None:
+        """The column on the host that a tensor is an unchanged copy of."""
         for moved, version, original in self._moved:
             if moved is tensor and version is not None and private.version(tensor) == version:
                 return original
-        return tensor.cpu()
+        return None
+
+    def on_host(self, tensor: Tensor) -> Tensor:
+        """A tensor's values on the CPU. For a column that is as it was collated, that takes no wait."""
+        return tensor.cpu() if (original := self._original(tensor)) is None else original
 
     def copy_of(self, inputs: Inputs) -> Inputs:
         """A batch that may be changed in place. The mask is not copied, as it stands for the flat plan."""

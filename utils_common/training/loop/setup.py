@@ -38,8 +38,12 @@ def adopt_model(trainer: "Trainer") -> None:
         weights.align(model)
     compiled_by = args.torch_compile_mode, args.torch_compile_backend
     passes.records_graphs = args.torch_compile and not GRAPHS.isdisjoint(compiled_by)
+    passes.is_compiled = args.torch_compile or any(
+        hasattr(part, private.COMPILED) for part in model.modules()
+    )
     with trainer.probing():
         kernels.choose(model, args.use_kernels)
+        kernels.use_faster_equals(model)
         if not trainer.predicts_next_token:  # there, padding comes after all that is scored
             data = trainer.train_dataset, trainer.eval_dataset
             preparation.share_padding_token(model, tokenizer, trainer.data_collator, data)
@@ -54,9 +58,6 @@ def adopt_model(trainer: "Trainer") -> None:
         passes.choose(model, may_be_flat=bool(trainer.claim("takes_flat_passes")))
     if args.torch_compile and not hasattr(model, private.COMPILED):
         model.compile(backend=args.torch_compile_backend, mode=args.torch_compile_mode)
-    passes.is_compiled = args.torch_compile or any(
-        hasattr(part, private.COMPILED) for part in model.modules()
-    )
     if trainer.is_fsdp_enabled:
         preparation.choose_fsdp_units(weights.core(model), trainer.accelerator.state.fsdp_plugin)
 
@@ -69,8 +70,9 @@ def agree_on_model(trainer: "Trainer") -> str:
         passes.traits = ranks.gather(passes.traits)[0]
         if not trainer.is_prepared:
             _try_loss(trainer)
-        flat, coupled = zip(*ranks.gather((passes.is_flat, passes.couples_rows)), strict=True)
-        passes.is_flat, passes.couples_rows = all(flat), coupled[0]
+        found = ranks.gather((passes.is_flat, passes.can_share, passes.couples_rows))
+        flat, sharing, coupled = zip(*found, strict=True)
+        passes.is_flat, passes.can_share, passes.couples_rows = all(flat), all(sharing), coupled[0]
     return trainer.output.model_digest
 
 
@@ -86,7 +88,7 @@ def _try_loss(trainer: "Trainer") -> None:
     rows, collate = sample(trainer)
 
     def summed_loss(rows: list[dict], is_flat: bool) -> torch.Tensor:
-        inputs = trainer.passes.move(collate(rows), least_padding=1 if is_flat else None)
+        inputs = trainer.passes.move(collate(rows), least_saving=1 if is_flat else None)
         model = trainer.model_for(trainer.model, inputs)
         loss = trainer.compute_loss(model, inputs, num_items_in_batch=trainer.divisor(inputs))
         return loss * trainer.count_targets(inputs)
@@ -101,7 +103,7 @@ def _try_loss(trainer: "Trainer") -> None:
 def wrapped(trainer: "Trainer", steps: int) -> Iterator[None]:
     """Give the Trainer a wrapped model, an optimiser and a scheduler."""
     args, accelerator = trainer.args, trainer.accelerator
-    if ranks.world_size() > 1 and not trainer.is_fsdp_enabled and args.ddp_find_unused_parameters is None:
+    if ranks.launched() and not trainer.is_fsdp_enabled and args.ddp_find_unused_parameters is None:
         # DDP fails on a weight that a pass left unused unless it searches for those, which takes time. The
         # search cannot see into reentrant checkpoints.
         is_reentrant = cast(dict, args.activation_checkpointing_kwargs or {}).get("use_reentrant")

@@ -93,6 +93,7 @@ class Loop:
             self._train_epoch(epoch)
         if number := max(ranks.gather(self.stop.signal)):  # it came during the last step
             self._save_and_exit(number)
+        trainer.passes.log_shared("Training", is_training=True)
 
         steps = state.global_step - run.uncounted_steps
         rows = self.length.rows * steps / state.max_steps

@@ -56,6 +56,35 @@ def try_flat_passes(model: nn.Module) -> bool:
     return False
 
 
+@torch.no_grad()
+def shares_prefixes(model: nn.Module) -> bool:
+    """Whether a model with flat passes gives the same if the prefixes of its rows are computed once."""
+    inner = weights.core(model)
+    layers = flat.layers_of(inner)
+    if layers is None or not any(getattr(part, "is_causal", False) is True for part in layers.modules()):
+        return False
+    ids = made_up_row(inner).repeat(3, 1)
+    ids[1, -4:], ids[2, -2:] = ids[0, :4], ids[0, :2]
+    mask, asked, states = torch.ones_like(ids), list[int](), list[Tensor]()
+
+    def holds_for(tensors: list[Tensor]) -> bool:  # the model's head may add inputs of its own
+        asked.append(len(tensors))
+        return True
+
+    noting = layers[-1].register_forward_hook(lambda _, __, output: states.append(output))
+    with noting, probing(inner), trial.least_rounding(inner) as tolerance, suppress(Exception):
+        for keywords in {}, {flat.KEYWORD: _plan(mask, ids.cpu())._replace(holds_for=holds_for)}:
+            inner.forward(input_ids=ids, attention_mask=mask, **keywords)
+        return asked == [2] and not differ(states[0], states[1], tolerance)
+    return False
+
+
+def _plan(mask: Tensor, ids: Tensor | None = None) -> flat.Plan:
+    plan = flat.plan_for(mask.cpu(), ids)
+    assert plan is not None
+    return plan.to(mask.device)
+
+
 def _mixes_rows(model: PreTrainedModel, layers: nn.ModuleList) -> bool:
     limit = anatomy.position_limit(model.config)
     lengths = [min(length, limit or length) for length in LENGTHS]
@@ -75,8 +104,7 @@ def _in_one_sequence(model: PreTrainedModel, layers: nn.ModuleList, rows: list[T
     mask = pad_sequence([torch.ones_like(row[0]) for row in rows], batch_first=True)
     seen: list[int] = []
     with layers[-1].register_forward_pre_hook(lambda _, arguments: seen.append(len(arguments[0]))):
-        plan = {flat.KEYWORD: flat.plan_for(mask)}
-        hidden = model.base_model(input_ids=ids, attention_mask=mask, **plan)[0]
+        hidden = model.base_model(input_ids=ids, attention_mask=mask, **{flat.KEYWORD: _plan(mask)})[0]
     if seen != [1]:
         raise LookupError("the model does not hand the plan to its layers")
     return [line[: row.shape[1]] for line, row in zip(hidden, rows, strict=True)]

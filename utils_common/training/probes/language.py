@@ -1,12 +1,17 @@
-"""Whether a language model is causal, generates from padded prompts, and has a plain head."""
+"""Whether a language model is causal, how it may generate, and whether it has a plain head."""
+
+from contextlib import suppress
+from itertools import chain, repeat
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy, pad
+from torch.nn.functional import cross_entropy
 from transformers import PreTrainedModel
 
 from ...anatomy import linear_part, replaced
 from ...storage import weights
+from .. import decoding
+from ..decoding import Ways
 from . import trial
 from .trial import LENGTH, PADDING, differ, made_up_row, output_of, probing, reads_tokens
 
@@ -23,19 +28,26 @@ def sees_the_future(model: nn.Module) -> bool:
 
 
 @torch.no_grad()
-def generates_with_padding(model: nn.Module) -> bool:
-    """Whether `generate` gives a row that is padded on the left its right positions and state."""
+def ways_to_generate(model: nn.Module, least_saving: int | None) -> Ways:
+    """The leanest ways in which a short prompt comes out as it does alone, beside a long one that ends."""
     inner = weights.core(model)
-    row = made_up_row(inner)
+    long = made_up_row(inner)[0].tolist()
+    short = long[:2] + long[: LENGTH - PADDING - 2]
 
-    def logits(padding: int) -> Tensor:
-        ids, mask = pad(row, (padding, 0), value=int(row[0, 0])), pad(torch.ones_like(row), (padding, 0))
-        options = {"min_new_tokens": 2, "max_new_tokens": 2, "do_sample": False, "num_beams": 1}
-        options |= {"pad_token_id": 0, "output_logits": True, "return_dict_in_generate": True}
-        return torch.stack(inner.generate(ids, attention_mask=mask, **options).logits)
+    def logits(prompts: list[list[int]], ways: Ways) -> Tensor:
+        endings = chain([True] * (len(prompts) - 1), repeat(False))
+        options = {"min_new_tokens": 2, "max_new_tokens": 2, "pad_token_id": 0}
+        options |= {"output_logits": True, "return_dict_in_generate": True}
+        output = decoding.generate(inner, prompts, inner.device, ways, lambda _: next(endings), **options)
+        return torch.stack(output.logits)[:, -1]
 
     with probing(inner), torch.compiler.set_stance("force_eager"), trial.least_rounding(inner) as tolerance:
-        return not differ(logits(0), logits(PADDING), tolerance)
+        alone = logits([short], Ways())
+        for ways in dict.fromkeys([Ways(True, True, least_saving and 1), Ways(True, True), Ways(True)]):
+            with suppress(Exception):  # a cache may not drop rows, and says so in its own way
+                if not differ(alone, logits([long, short], ways), tolerance):
+                    return ways._replace(least_saving=ways.least_saving and least_saving)
+    return Ways()
 
 
 @torch.no_grad()

@@ -1,5 +1,6 @@
 """Whether a loss is what its Trainer says: the same on flat passes, and a mean over independent rows."""
 
+import copy
 import math
 from collections.abc import Callable
 from contextlib import suppress
@@ -60,8 +61,12 @@ class LossTrial:
         return math.isclose(first, second, rel_tol=self.tolerance, abs_tol=1e-6)
 
     def takes_flat_passes(self) -> bool:
-        """An edited loss may look inside the layers."""
-        return self.agree(self.loss(self.sample), self.loss(self.sample, is_flat=True))
+        """An edited loss may look inside the layers, or make the states of equal prefixes differ."""
+        batch = copy.deepcopy(self.sample)
+        if rows.has_plain_tokens(batch[0]):
+            half = min(map(rows.length, batch)) // 2
+            batch[-1]["input_ids"][:half] = batch[0]["input_ids"][:half]
+        return self.agree(self.loss(batch), self.loss(batch, is_flat=True))
 
     def couples_rows(self, batch_size: int) -> bool:
         """Whether a batch's loss differs from the sum of its rows'. A random one cannot be judged."""

@@ -1,0 +1,63 @@
+"""Generation leaves out padding, shared prefixes and finished rows, and gives a row-by-row loop's tokens."""
+
+import pytest
+import torch
+
+from tests.helpers import zoo
+from tests.helpers.launch import alone
+from utils_common.training import decoding, probes
+
+pytestmark = pytest.mark.cpu
+START, MOST = list(range(10, 20)), 12
+PROMPTS = [START + list(range(30 + number, 30 + 3 * number)) for number in range(9)] + [START, [7, 8]]
+STOPS = list(range(0, 400, 6))  # so that rows end at many lengths
+
+
+def model_of(kind):
+    torch.manual_seed(0)
+    model = zoo.HEADS["clm"].from_config(zoo.config(kind, vocab_size=400, initializer_range=0.3)).eval()
+    model.generation_config.update(eos_token_id=STOPS, pad_token_id=0, repetition_penalty=1.3)
+    return model
+
+
+@pytest.mark.parametrize("kind", zoo.DECODERS)
+def test_each_row_is_as_it_is_alone(kind):
+    model, seen = model_of(kind), []
+    alone = [
+        model.generate(torch.tensor([ids]), max_new_tokens=MOST)[0, len(ids) :].tolist() for ids in PROMPTS
+    ]
+    is_flat = probes.try_flat_passes(model) and probes.shares_prefixes(model)
+    ways = probes.ways_to_generate(model, 1 if is_flat else None)
+    assert ways == (True, True, 1) or not is_flat
+    if not ways.pads:
+        pytest.skip("this model generates one row at a time")
+    layer = next(part for name, part in model.named_modules() if name.endswith(".1"))
+    layer.register_forward_pre_hook(lambda _, given: seen.append(given[0].shape[:2].numel()))
+    rows = decoding.generate(
+        model, PROMPTS, model.device, ways, lambda new: new[-1] in STOPS, max_new_tokens=MOST
+    )
+    width = max(map(len, PROMPTS))
+    assert [row[width : width + len(own)] for row, own in zip(rows.tolist(), alone, strict=True)] == alone
+    if is_flat:
+        assert seen[0] == len({tuple(ids[: end + 1]) for ids in PROMPTS for end in range(len(ids))})
+    if ways.drops_rows:
+        going = [sum(len(own) > step for own in alone) for step in range(1, len(seen))]
+        assert all(live <= held < live * 8 / 7 for live, held in zip(going, seen[1:], strict=True))
+
+
+def sizes_of_batches(folder, settings):
+    from utils_common import TrainingArguments
+    from utils_common.training.generation import Generator
+
+    model, sizes = model_of("llama"), []
+    model.config.max_position_embeddings, generate = 4096, model.generate
+    model.generate = lambda **given: sizes.append(len(given["input_ids"])) or generate(**given)
+    args = TrainingArguments(str(folder), use_cpu=True, **settings)
+    generator = Generator(args, zoo.tokenizer("llama"), 24, [], decoding.Ways(pads=True), is_sharded=False)
+    generator.run(model, [[7] * 488] * 17 + [[7] * 8] * 40, None)
+    return sizes
+
+
+def test_batches_fill_a_budget_of_tokens_unless_their_size_is_set(tmp_path):
+    assert alone(sizes_of_batches, tmp_path, {}) == [16, 16, 25]
+    assert alone(sizes_of_batches, tmp_path, {"per_device_eval_batch_size": 20}) == [20, 20, 17]

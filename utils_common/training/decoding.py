@@ -1,0 +1,105 @@
+"""One call of `generate` in which the model does no needless work: none on padding, or on finished rows.
+
+`generate` keeps its whole batch, so its rules for lengths and repeats hold. Only the model sees less.
+"""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers import Cache, StoppingCriteriaList
+
+from ..anatomy import replaced
+from ..batching import flat
+from ..storage import weights
+
+DROP_SHARE = 1 / 8  # of the rows must have finished, because dropping them copies the cache
+
+
+class Ways(NamedTuple):
+    """How a model may generate. A probe finds out."""
+
+    pads: bool = False
+    drops_rows: bool = False
+    least_saving: int | None = None  # for which the prompts take a flat pass
+
+
+def generate(
+    model: Any,
+    prompts: list[list[int]],
+    device: torch.device,
+    ways: Ways,
+    has_ended: Callable,
+    **options: Any,
+) -> Any:
+    """Generate greedily. `has_ended` is asked of each row's new tokens. Returns what `generate` does."""
+    inner, width = weights.core(model), max(map(len, prompts))
+    # A row is padded with its own first token, which a repetition penalty has counted anyway.
+    ids = torch.tensor([prompt[:1] * (width - len(prompt)) + prompt for prompt in prompts])
+    mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts])
+    rows = _Rows(len(prompts), width, has_ended)
+    with ExitStack() as hooks:
+        if ways.least_saving and (plan := flat.plan_for(mask, ids, ways.least_saving)):
+            hooks.enter_context(_flat_prompts(inner, plan.to(device)))
+        if ways.drops_rows:
+            hooks.enter_context(inner.register_forward_pre_hook(rows.narrow, with_kwargs=True))
+            hooks.enter_context(inner.register_forward_hook(rows.widen))
+        return model.generate(
+            input_ids=ids.to(device),
+            attention_mask=mask.to(device),
+            stopping_criteria=StoppingCriteriaList([rows.which_ended]),  # type: ignore[list-item]
+            **{"do_sample": False, "num_beams": 1, "use_cache": True} | options,
+        )
+
+
+def _cache_in(keywords: dict) -> Cache:
+    return next(value for value in keywords.values() if isinstance(value, Cache))
+
+
+def _flat_prompts(model: nn.Module, plan: flat.Plan) -> ExitStack:
+    """Make the next pass a flat one, whose keys and values reach the cache as rows."""
+    undo = ExitStack()
+
+    def begin(model: nn.Module, arguments: tuple, keywords: dict) -> tuple[tuple, dict]:
+        update = (cache := _cache_in(keywords)).update
+
+        def update_rows(keys: Tensor, values: Tensor, *others: Any, **named: Any) -> Any:
+            return update(plan.padded_heads(keys), plan.padded_heads(values), *others, **named)
+
+        undo.enter_context(replaced(cache, update_rows, "update"))
+        return arguments, keywords | {flat.KEYWORD: plan}
+
+    undo.enter_context(model.register_forward_pre_hook(begin, with_kwargs=True))
+    undo.enter_context(model.register_forward_hook(lambda *_: undo.close()))
+    return undo
+
+
+class _Rows:
+    """Which rows of a batch have ended, and which the model and its cache still hold."""
+
+    def __init__(self, count: int, width: int, has_ended: Callable[[Tensor], bool]) -> None:
+        self.width, self.has_ended = width, has_ended
+        self.ended, self.held = [False] * count, list(range(count))
+
+    def which_ended(self, ids: Tensor, *_: object, **__: object) -> Tensor:
+        rows = zip(self.ended, ids[:, self.width :].cpu(), strict=True)
+        self.ended = [ended or self.has_ended(row) for ended, row in rows]
+        return torch.tensor(self.ended, device=ids.device)
+
+    def narrow(self, model: nn.Module, arguments: tuple, keywords: dict) -> tuple[tuple, dict]:
+        going = [place for place, row in enumerate(self.held) if not self.ended[row]]
+        if 0 < len(going) <= (1 - DROP_SHARE) * len(self.held):  # under FSDP, a rank that is done goes on
+            _cache_in(keywords).batch_select_indices(torch.tensor(going, device=keywords["input_ids"].device))
+            self.held = [self.held[place] for place in going]
+        if len(self.held) == len(self.ended):
+            return arguments, keywords
+        per_row = {name: one for name, one in keywords.items() if isinstance(one, Tensor) and one.ndim > 1}
+        return arguments, keywords | {name: one[self.held] for name, one in per_row.items()}
+
+    def widen(self, model: nn.Module, arguments: tuple, output: Any) -> None:
+        """A row that has ended gets another's logits, and `generate` ignores them."""
+        if len(self.held) < len(self.ended):
+            places = {row: place for place, row in enumerate(self.held)}
+            output.logits = output.logits[[places.get(row, 0) for row in range(len(self.ended))]]
