@@ -12,6 +12,7 @@ from statistics import median
 from typing import Any, NamedTuple
 
 from .jobs import JOBS, Job, Run
+from .machine import cpu_name
 from .measure import matmul_rate, measure
 from .samples import write_sample
 from .turns import Seat, seats
@@ -44,6 +45,7 @@ def parse() -> argparse.Namespace:
     )
     parser.add_argument("jobs", nargs="*", default=list(JOBS), help=f"any of {', '.join(JOBS)}")
     parser.add_argument("--data", type=Path, default=os.getenv("EVERYRANK_DATA"), help="the data folder")
+    parser.add_argument("--earlier", type=Path, help="a checkout of another version, as a further side")
     parser.add_argument("--repeats", type=int, default=2, help="how often each job is measured")
     parser.add_argument("--scale", type=float, default=1, help="times the usual rows; try 50 on a GPU")
     parser.add_argument("--threads", type=int, default=1, help="CPU threads for each rank")
@@ -69,7 +71,8 @@ def take_turns(
         sample = write_sample(
             job, options.data, CHECK_SHARE if is_check else options.scale * side.share, folder
         )
-        runs.append(Run(job, sample, folder / "out", options.bf16, dropout=not is_check))
+        checkout = options.earlier if side.program == "earlier" else None
+        runs.append(Run(job, sample, folder / "out", options.bf16, not is_check, checkout))
 
     def go(side: Side, run: Run, seat: Seat) -> Measurement:
         with seat.taken():
@@ -82,7 +85,9 @@ def take_turns(
 
 
 def measure_job(job: Job, options: argparse.Namespace, scratch: Path) -> Measurements:
-    groups = [{name: Side(name) for name in (*job.baselines, "everyrank")}]
+    groups = [
+        {name: Side(name) for name in (*job.baselines, *["earlier"] * bool(options.earlier), "everyrank")}
+    ]
     if options.scaling:  # each on its own, as a rank cannot give up its turn while another still works
         groups = [{name: side} for name, side in SCALING.items()]
     measurements: Measurements = {name: [] for sides in groups for name in sides}
@@ -128,9 +133,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["HF_DATASETS_CACHE"] = scratch  # every side tokenises, every time
         rate = in_new_processes(1, options.threads, Path(scratch, "log"), matmul_rate, options.bf16)
-        print(
-            f"Matrix products run at {rate / 1e9:,.0f} GFLOP/s.\n\n| {COLUMNS} |\n{'|---' * 10}|", flush=True
-        )
+        print(f"{cpu_name()}. Matrix products run at {rate / 1e9:,.0f} GFLOP/s.\n")
+        print(f"| {COLUMNS} |\n{'|---' * 10}|", flush=True)
         for name in options.jobs:
             measurements = measure_job(JOBS[name], options, Path(scratch))
             report(name, measurements, rate)

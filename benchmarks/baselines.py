@@ -99,9 +99,11 @@ def _trl(run: Run) -> transformers.Trainer:
     adapter = peft.LoraConfig(
         task_type="CAUSAL_LM", r=16, lora_alpha=32, lora_dropout=dropout, target_modules="all-linear"
     )
+    settings = run.settings() | {"gradient_accumulation_steps": run.job.trl_accumulation}
+    settings["per_device_train_batch_size"] //= run.job.trl_accumulation
     return trl.SFTTrainer(
         transformers.AutoModelForCausalLM.from_pretrained(run.job.model, **LOADING),
-        trl.SFTConfig(**run.settings(), gradient_checkpointing=False, use_cpu=not torch.cuda.is_available()),
+        trl.SFTConfig(**settings, gradient_checkpointing=False, use_cpu=not torch.cuda.is_available()),
         train_dataset=dataset,
         eval_dataset=dataset,
         peft_config=adapter if run.job.trains else None,

@@ -8,6 +8,7 @@ SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 SQUAD = "distilbert/distilbert-base-cased-distilled-squad"
 GPT2 = "distilbert/distilgpt2"
 INSTRUCT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+BANKING = "chat/banking_intents.jsonl"  # each row has the same long system prompt
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class Job:
     length: int
     trains: bool = False
     baselines: tuple[str, ...] = ("stock", "tuned")
+    trl_accumulation: int = 1  # where a whole step would not fit into its memory
 
     @property
     def is_chat(self) -> bool:
@@ -40,6 +42,10 @@ JOBS = {
     "chat-lora": Job(
         "clm", INSTRUCT, "gsm8k/train.head2000.jsonl", 48, 8, 1024, trains=True, baselines=("trl",)
     ),
+    "banking-eval": Job("clm", INSTRUCT, BANKING, 24, 8, 1024, baselines=("trl",)),
+    "banking-lora": Job(
+        "clm", INSTRUCT, BANKING, 16, 8, 1024, trains=True, baselines=("trl",), trl_accumulation=4
+    ),
 }
 
 
@@ -52,6 +58,7 @@ class Run:
     folder: Path
     bf16: bool
     dropout: bool = True
+    checkout: Path | None = None  # of another version
 
     def settings(self) -> dict[str, Any]:
         """The training arguments of all sides. In file order, each step holds the same rows."""

@@ -3,6 +3,7 @@
 import importlib
 import sys
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
@@ -26,7 +27,15 @@ def _stop_at_job(trainer: Trainer, task: str) -> NoReturn:
     raise _Built(trainer)
 
 
-def trainer_of(task: str, flags: Mapping[str, object]) -> Trainer:
+def use_checkout(checkout: Path | None) -> None:
+    """From here on, take the scripts and their packages from another version's checkout."""
+    if checkout is not None:
+        for name in [name for name in sys.modules if name.startswith(("utils_", "run_"))]:
+            del sys.modules[name]
+        sys.path[:0] = str(checkout.resolve()), str(checkout.resolve() / "examples")
+
+
+def trainer_of(task: str, flags: Mapping[str, object]) -> Any:
     """The Trainer exactly as the task's script builds it."""
     script = importlib.import_module(f"run_{task}")
     sys.argv[1:] = [f"--{name}={value}" for name, value in flags.items()]
@@ -39,6 +48,7 @@ def trainer_of(task: str, flags: Mapping[str, object]) -> Trainer:
 
 
 def build_everyrank(run: Run) -> Trainer:
+    use_checkout(run.checkout)
     job = run.job
     flags = run.settings() | {"model_name_or_path": job.model, "validation_file": run.file}
     flags |= {"do_train": True, "train_file": run.file} if job.trains else {"do_eval": True}
@@ -84,7 +94,7 @@ def _targets(row: dict) -> int:
 
 def measure(run: Run, side: str, seat: Seat) -> dict[str, Any]:
     start = now()
-    trainer = build_everyrank(run) if side == "everyrank" else baselines.build(run, side)
+    trainer = build_everyrank(run) if side in ("everyrank", "earlier") else baselines.build(run, side)
     if side == "everyrank":
         setup.agree_on_model(trainer)  # checks that a run makes once, however long it is
     start_up, model = now() - start, core(trainer.model)

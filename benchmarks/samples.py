@@ -6,7 +6,7 @@ from pathlib import Path
 
 from transformers import AutoTokenizer
 
-from .jobs import Job
+from .jobs import BANKING, Job
 
 
 def write_sample(job: Job, data: Path, scale: float, folder: Path) -> Path:
@@ -17,7 +17,10 @@ def write_sample(job: Job, data: Path, scale: float, folder: Path) -> Path:
         (folder / "sample.txt").write_text(text[: offsets[-1][1]], encoding="utf-8")
         return folder / "sample.txt"
     rows: list[dict]
-    if job.is_chat:
+    if job.file == BANKING:
+        talks = (json.loads(line)["messages"] for line in text.splitlines())
+        rows = [{"prompt": talk[:-1], "completion": talk[-1:]} for talk in talks]
+    elif job.is_chat:
         rows = [
             {
                 "prompt": [{"role": "user", "content": row["question"]}],
