@@ -71,15 +71,13 @@ def peak_bytes(folder: Path, flags: str, ranks: int) -> int:
         f"--use_cpu {flags}"
     )
     with (folder / "log").open("w") as log:
-        job, peak = (
-            psutil.Popen(
-                [sys.executable, *launcher.split(), *command.split()],
-                cwd=folder,
-                stderr=log,
-                stdout=subprocess.DEVNULL,
-            ),
-            0,
+        job = psutil.Popen(
+            [sys.executable, *launcher.split(), *command.split()],
+            cwd=folder,
+            stderr=log,
+            stdout=subprocess.DEVNULL,
         )
+        peak = 0
         while job.poll() is None:
             with suppress(psutil.Error, OSError):
                 for process in (job, *job.children()):

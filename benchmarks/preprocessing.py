@@ -48,10 +48,8 @@ def preprocess(task: str, model: str, file: Path, *flags: str) -> tuple[float, f
         start = time.perf_counter()
         with suppress(_Done):
             importlib.import_module(f"run_{task}").main()
-        seconds, size = (
-            time.perf_counter() - start,
-            sum(path.stat().st_size for path in Path(cache).rglob("*.arrow")),
-        )
+        seconds = time.perf_counter() - start
+        size = sum(path.stat().st_size for path in Path(cache).rglob("*.arrow"))
     return seconds, peak_memory_mb(torch.device("cpu")), size / file.stat().st_size
 
 

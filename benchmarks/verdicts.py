@@ -38,10 +38,8 @@ def _noises(random: Random, case: Case, shape: tuple[int, ...]) -> list[np.ndarr
 
 
 def _classifiers(random: Random, case: Case, shares: list[float]) -> Models:
-    true, labels = (
-        random.choice(len(shares), case.rows, p=shares),
-        Labels(tuple(map(str, range(len(shares))))),
-    )
+    true = random.choice(len(shares), case.rows, p=shares)
+    labels = Labels(tuple(map(str, range(len(shares)))))
     signal, models = np.eye(len(shares))[true], []
     for strength, noise in zip(case.strengths, _noises(random, case, signal.shape), strict=True):
         logits = strength * signal + noise + np.log(shares) / 2
@@ -62,10 +60,8 @@ def rare_classes(random: Random, case: Case) -> Models:
 
 
 def tags(random: Random, case: Case) -> Models:
-    true, labels = (
-        random.random((case.rows, 4)) < [0.4, 0.1, 0.03, 0.01],
-        Labels(tuple("abcd"), are_tags=True),
-    )
+    true = random.random((case.rows, 4)) < [0.4, 0.1, 0.03, 0.01]
+    labels = Labels(tuple("abcd"), are_tags=True)
     pairs = zip(case.strengths, _noises(random, case, true.shape), strict=True)
     found = (scores.measures(strength * true + noise > 1.5, true, labels, None) for strength, noise in pairs)
     return [{name: one[name] for name in ("micro_f1", "macro_f1")} for one in found]

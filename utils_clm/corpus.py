@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from utils_common.data import user_columns
 from utils_common.data.account import Account
-from utils_common.data.cells import Row, as_name, column_key, is_blank
+from utils_common.data.cells import Row, as_name, is_blank
 from utils_common.data.sources import Source
 from utils_common.data.splits import row_key
 from utils_common.data.text_files import BadRows
@@ -86,7 +86,7 @@ class Corpus:
             return
         documents = self._documents(Account(self.source, BadRows(self.skip_bad_rows)))
         for number, (text, _, row) in enumerate(islice(documents, self.start, self.stop)):
-            name = row.cells.get(column_key(self.source.layout.id_column or "id"))
+            name = row.cells.get(self.source.layout.id_key)
             name = str(row.number) if is_blank(name) else as_name(name)
             yield Record(number, row_key(text), {"id": name, "line": row.line_or_place}, row.kept)
 

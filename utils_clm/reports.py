@@ -71,10 +71,8 @@ def _outcome(trainer: ClmTrainer, split: str, corpus: Split, rows: Rows, sums: d
 
 def _measuring_flags(trainer: ClmTrainer, rows: Rows, is_text: bool) -> dict[str, object]:
     """Of the flags that decide what a score measures, those that do so here, as they were settled."""
-    flags, size = (
-        dict(trainer.args.provenance.measuring),
-        lengths.of(trainer.processing_class).get("block_size"),
-    )
+    flags = dict(trainer.args.provenance.measuring)
+    size = lengths.of(trainer.processing_class).get("block_size")
     stride = getattr(trainer.data_args, "eval_stride", None)
     flags |= {"block_size": size, "eval_stride": None if stride == size else stride}
     if not is_text and not is_stream(rows) and size and lengths_of(rows).max() < size:

@@ -111,10 +111,8 @@ class TrainingArguments(transformers.TrainingArguments):
     def try_scheduler(self) -> None:
         """Make a scheduler, so that a fault in its arguments shows before any data is read."""
         optimizer = torch.optim.SGD([torch.zeros(1)], self.learning_rate)
-        name, own = (
-            transformers.SchedulerType(self.lr_scheduler_type),
-            copy.deepcopy(self.lr_scheduler_kwargs),
-        )
+        name = transformers.SchedulerType(self.lr_scheduler_type)
+        own = copy.deepcopy(self.lr_scheduler_kwargs)
         try:
             transformers.get_scheduler(name, optimizer, 1, 10**9, own)  # type: ignore[arg-type]
         except (TypeError, ValueError) as error:

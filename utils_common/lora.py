@@ -37,10 +37,7 @@ def load_adapter(model: PreTrainedModel, name: str, is_trainable: bool, hub_opti
 
 def _widen_adapter(model: Any) -> bool:
     """Make all that an adapter trains float32. Returns whether some of it was not."""
-    own = [one for name, one in model.named_parameters() if precision.is_of_adapter(name)]
-    was_narrow = any(weight.dtype.itemsize < 4 for weight in own)
-    precision.widen(own)
-    return was_narrow
+    return precision.widen(one for name, one in model.named_parameters() if precision.is_of_adapter(name))
 
 
 def require_same_base(model: PreTrainedModel, folder: Path, is_new: bool) -> None:

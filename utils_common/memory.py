@@ -22,9 +22,8 @@ def explained(where: str, advice: str = f"Try {FOR_THE_WEIGHTS}.") -> Iterator[N
     try:
         yield
     except (MemoryError, RuntimeError) as error:
-        if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "can't allocate memory" not in str(
-            error
-        ):
+        is_out = isinstance(error, MemoryError | torch.OutOfMemoryError)
+        if not is_out and "can't allocate memory" not in str(error):
             raise
         raise UserError(f"Out of memory {where}. {advice}") from None
 

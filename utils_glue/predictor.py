@@ -42,10 +42,8 @@ class GluePredictor(Predictor):
         if config.model_type == "xlnet":  # it reads the last position
             self.tokenizer.padding_side = "left"
         if (stride := self.data_args.doc_stride) is not None:
-            windowing, most = (
-                Windowing.fit(self.tokenizer, self.max_length, stride),
-                self.data_args.max_windows,
-            )
+            windowing = Windowing.fit(self.tokenizer, self.max_length, stride)
+            most = self.data_args.max_windows
             self.tokenize = partial(in_windows, tokenize=self.tokenize, windowing=windowing, most=most)
 
     def predict(self, source: Source) -> list[dict]:

@@ -55,10 +55,8 @@ def probability_measures(logits: np.ndarray, true: np.ndarray, labels: Labels) -
     """Define the metrics of the probabilities: how well they rank, and whether they mean what they say."""
     count, found = len(labels.names or ()), dict[str, Measure]()
     if 0 < count <= MOST_RANKED:
-        shares, is_true = (
-            probabilities_of(logits, labels),
-            true > 0 if labels.are_tags else np.eye(count, dtype=bool)[true],
-        )
+        shares = probabilities_of(logits, labels)
+        is_true = true > 0 if labels.are_tags else np.eye(count, dtype=bool)[true]
         positive = labels.aliases.get("1", 1)  # of two classes only the second is ranked, by the data's order
         ranked = [positive] if count == 2 and not labels.are_tags else range(count)
         if ranked := [number for number in ranked if 0 < is_true[:, number].sum() < len(true)]:

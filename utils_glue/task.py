@@ -10,7 +10,7 @@ from transformers import EvalPrediction
 from utils_common import UserError
 from utils_common.reporting.intervals import values_of
 from utils_common.task.splits import Tables
-from utils_common.task.task import Features, Task
+from utils_common.task.task import Features, Task, logits_of
 from utils_common.task.windows import Windowing
 
 from . import reports, scores
@@ -54,10 +54,7 @@ class Classification(Task):
         return super().make_features(windowed, tables, cut_to=cut_to, **own)
 
     def trainer_options(self, features: Features) -> dict[str, Any]:
-        def logits_alone(outputs: Any, _: object) -> Any:
-            return outputs[0] if isinstance(outputs, tuple) else outputs
-
-        return super().trainer_options(features) | {"preprocess_logits_for_metrics": logits_alone}
+        return super().trainer_options(features) | {"preprocess_logits_for_metrics": logits_of}
 
     def prepare(self, trainer: GlueTrainer, features: Features) -> None:
         super().prepare(trainer, features)

@@ -96,10 +96,8 @@ class Answerer:
         return [answer.said or "" for answer in self.latest], [answer.wanted for answer in self.latest]
 
     def count_unmatched(self, split: str) -> None:
-        unmatched, cut_off = (
-            sum(one.said is None for one in self.latest),
-            sum(one.cut_off for one in self.latest),
-        )
+        unmatched = sum(one.said is None for one in self.latest)
+        cut_off = sum(one.cut_off for one in self.latest)
         for count, what in (
             (unmatched, "do not match --answer_pattern"),
             (cut_off, "are cut off by --max_new_tokens"),

@@ -166,7 +166,7 @@ class Conversations:
 
     def _good_rows(self, account: Account) -> Iterator[Row]:
         prompt, completion = self.layout.prompt, self.layout.completion
-        id_column = column_key(self.source.layout.id_column or "id")
+        id_column = self.source.layout.id_key
         used = [prompt, completion, id_column, *SYSTEM, *TOOLS, OPTIONS]
         used += [*INPUTS, "history"] if prompt == "instruction" else []
         rows = self.source.rows([*COLUMNS, str(prompt), str(completion)], account.bad_rows)

@@ -34,6 +34,10 @@ class Layout:
     ignored_marks: tuple[str, ...] = ()
     drops_rejected: bool = False
 
+    @property
+    def id_key(self) -> str:
+        return column_key(self.id_column or "id")
+
 
 def read_csv(path: Path, layout: Layout, known: Collection[str], bad_rows: BadRows) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))

@@ -71,11 +71,8 @@ def reshard(model: Module) -> None:
 def _live_tensors(model: Module) -> Tensors:
     reshard(model)
     state = unwrap(model).state_dict(keep_vars=True)
-    return {
-        name.replace(f"{private.COMPILED}.", ""): tensor
-        for name, tensor in state.items()
-        if ".weight." not in name
-    }  # as 4 bits have
+    names = (name for name in state if ".weight." not in name)  # those are the scales of a weight in 4 bits
+    return {name.replace(f"{private.COMPILED}.", ""): state[name] for name in names}
 
 
 def shapes(model: Module) -> dict[str, tuple[int, ...]]:
@@ -147,20 +144,19 @@ def gather_weights(
 
     What has to be copied waits on that disk. Tied weights stay tied. Only a merge needs the base.
     """
-    tensors, whole = _live_tensors(model), dict[int, torch.Tensor]()
-    unsaved = set() if with_base else _unsaved_base(model)
-    for tensor in tensors.values():
-        if id(tensor) in whole or id(tensor) in unsaved:
-            continue
-        full = whole[id(tensor)] = tensor.detach()
-        if ranks.is_sharded(tensor) or scratch is not None:
-            full = ranks.whole(quantization.dequantized(tensor).detach())
-            full = full.to(dtype) if dtype and isinstance(tensor, torch.nn.Parameter) else full
-            is_a_copy = ranks.is_sharded(tensor) or full.data_ptr() != tensor.data_ptr()
-            whole[id(tensor)] = (
-                full.new_empty(0) if scratch is None else spilled(full, scratch) if is_a_copy else full
-            )
-    return {name: whole.get(id(tensor), tensor) for name, tensor in tensors.items()}
+
+    def gathered(tensor: torch.Tensor) -> torch.Tensor:
+        if scratch is None:  # this rank only sends its shard
+            return ranks.whole(tensor.detach()).new_empty(0) if ranks.is_sharded(tensor) else tensor.detach()
+        full = ranks.whole(quantization.dequantized(tensor).detach())
+        full = full.to(dtype) if dtype and isinstance(tensor, torch.nn.Parameter) else full
+        is_a_copy = ranks.is_sharded(tensor) or full.data_ptr() != tensor.data_ptr()
+        return spilled(full, scratch) if is_a_copy else full
+
+    tensors, unsaved = _live_tensors(model), set() if with_base else _unsaved_base(model)
+    distinct = {id(tensor): tensor for tensor in tensors.values()}
+    whole = {key: tensor if key in unsaved else gathered(tensor) for key, tensor in distinct.items()}
+    return {name: whole[id(tensor)] for name, tensor in tensors.items()}
 
 
 def _unsaved_base(model: Module) -> set[int]:

@@ -11,7 +11,7 @@ from transformers.trainer_utils import PredictionOutput
 
 from ..data import user_columns
 from ..data.account import Account
-from ..data.cells import Row, column_key
+from ..data.cells import Row
 from ..data.sources import Source
 from ..data.splits import row_key
 from ..data.text_files import BadRows
@@ -20,7 +20,7 @@ from ..reporting.intervals import Measure, values_of
 from . import splits
 from .report import Outcome, report, worst_rows
 from .rows import COMMON_COLUMNS, KEPT, LINE, rows_behind, with_kept_columns
-from .task import Features, Task
+from .task import Features, Task, logits_of
 
 
 class RowTask(Task):
@@ -73,8 +73,8 @@ class RowTask(Task):
         return row_key(*(row[name] for name in self.columns if name != self.label_column))
 
     def trainer_options(self, features: Features) -> dict[str, Any]:
-        def reduce(logits: Tensor | tuple, _: object) -> Tensor:
-            return self.reduce(logits[0] if isinstance(logits, tuple) else logits)
+        def reduce(outputs: Tensor | tuple, _: object) -> Tensor:
+            return self.reduce(logits_of(outputs))
 
         own = {"preprocess_logits_for_metrics": reduce, "post_process": self._decode_all}
         return super().trainer_options(features) | own
@@ -129,10 +129,7 @@ def _read(
 ) -> Iterator[dict]:
     """Read the whole file whatever the limit, because the labels must not depend on the size of a sample."""
     bad_rows, classes = BadRows(skip), source.class_names(label)
-    account, id_column = (
-        Account(source, bad_rows, split == "test"),
-        column_key(source.layout.id_column or "id"),
-    )
+    account, id_column = Account(source, bad_rows, split == "test"), source.layout.id_key
 
     def named(cell: Any) -> Any:  # a data set's class ids, of which -1 is none
         return list(map(named, cell)) if isinstance(cell, list) else dict(enumerate(classes or ())).get(cell)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, TypeVar
 
+from torch import Tensor
 from transformers import EvalPrediction, PreTrainedConfig, PreTrainedModel
 from transformers import PreTrainedTokenizerBase as Tokenizer
 
@@ -39,6 +40,11 @@ class Flags:
 
     def __getitem__(self, kind: type[T]) -> T:
         return next(group for group in self.groups if isinstance(group, kind))
+
+
+def logits_of(outputs: Tensor | tuple, _labels: object = None) -> Tensor:
+    """A model's logits, without the caches or hidden states that may follow them."""
+    return outputs[0] if isinstance(outputs, tuple) else outputs
 
 
 class Task:

@@ -1,8 +1,8 @@
 """Saving a run and restoring it, and saving the finished model."""
 
 import tempfile
-from collections.abc import Collection
-from contextlib import ExitStack
+from collections.abc import Callable, Collection
+from contextlib import ExitStack, nullcontext
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -28,6 +28,8 @@ from ..storage import (
 from ..storage.checkpoints import OPTIMIZER, SCALER, SCHEDULER, STATE
 from ..storage.identity import Identity
 from .state import RunState
+
+Upload = Callable[[Path, list[str]], None]  # given a checkpoint, and its model's files
 
 
 class Parts(NamedTuple):
@@ -58,11 +60,8 @@ class Checkpointer:
     def is_writer(self) -> bool:
         return lock.is_writer(self.args, self.args.output_path)
 
-    def save(self, parts: Parts, state: TrainerState, run: RunState, resumable: bool, upload: Any) -> None:
-        """Write a checkpoint, and hand `upload` its path and its model's files.
-
-        With `resumable`, the optimiser is saved even under --save_only_model.
-        """
+    def save(self, parts: Parts, state: TrainerState, run: RunState, resumable: bool, upload: Upload) -> None:
+        """Write a checkpoint. With `resumable`, the optimiser is saved even under --save_only_model."""
         path, objects = checkpoints.path_of(self.args.output_path, state.global_step), {}
         if state.best_global_step == state.global_step:
             state.best_model_checkpoint = str(path)
@@ -70,11 +69,8 @@ class Checkpointer:
         index = ranks.gather(run.to_index())[0]
         with ExitStack() as unfinished:
             with ranks.together():
-                stage = (
-                    unfinished.enter_context(checkpoints.new_checkpoint(path, index))
-                    if self.is_writer
-                    else None
-                )
+                staging = checkpoints.new_checkpoint(path, index) if self.is_writer else nullcontext()
+                stage = unfinished.enter_context(staging)
             tensors = weights.gather_weights(parts.model, stage)
             if resumable:
                 with files.writing(path):

@@ -92,10 +92,8 @@ def apply_extras(model: Any, args: TrainingArguments, tokenizer: object, takes_b
         enable = getattr(model, "activation_checkpointing_enable", None)
         (enable or model.gradient_checkpointing_enable)(options or None, **own)
     if isinstance(tokenizer, PreTrainedTokenizerBase | ProcessorMixin) and hasattr(model, "config"):
-        config, padding = (
-            model.config.get_text_config(),
-            getattr(model.config.get_text_config(), "pad_token_id", None),
-        )
+        config = model.config.get_text_config()
+        padding = getattr(config, "pad_token_id", None)
         sources = (getattr(part, "name_or_path", "") for part in (model, model.config))
         if getattr(tokenizer, "name_or_path", None) not in sources:  # or they are the base's
             align_special_tokens(model, tokenizer)
