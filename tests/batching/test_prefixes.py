@@ -24,6 +24,7 @@ ROWS = {
 }
 # Their layers also mix tokens outside attention, or have an attention of their own.
 NOT_SHARED = {"bloom", "falcon", "gemma2", "jamba", "lfm2", "mamba", "mamba2"}
+QUICK, ALL = ["mistral", "gpt2", "gemma3_text", "lfm2"], list(zoo.DECODERS)
 
 
 def nodes(rows):
@@ -72,9 +73,9 @@ def gaps_from_a_plain_loop(folder, kinds, ranks, **settings):
     return found
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_scores_and_gradients_equal_a_plain_loop_on_each_architecture(tmp_path, ranks):
-    found = spawn(ranks, gaps_from_a_plain_loop, tmp_path, list(zoo.DECODERS), ranks, timeout=300).ok().values
+@pytest.mark.parametrize(("kinds", "ranks"), [(QUICK, 1), (QUICK[:2], 2), slow(ALL, 1), slow(ALL, 2)])
+def test_scores_and_gradients_equal_a_plain_loop(tmp_path, kinds, ranks):
+    found = spawn(ranks, gaps_from_a_plain_loop, tmp_path, kinds, ranks, timeout=300).ok().values
     for (kind, name), (score_gap, gradient_gap, _) in found[0].items():
         assert score_gap < 1e-5 and gradient_gap < 1e-5, (kind, name)
         tokens = sum(one[kind, name][2] for one in found)

@@ -72,7 +72,7 @@ class LossTrial:
         """Whether a batch's loss differs from the sum of its rows'. A random one cannot be judged."""
         times = max(1, (min(batch_size, LARGEST_BATCH) - 1) // len(self.sample))
         batch = [self.sample[0], *self.sample * times]  # uneven, so that a mean in the wrong place shows
-        if not self.agree(whole := self.loss(batch), self.loss(batch, seed=1)):
+        whole, each = self.loss(batch), [self.loss([row]) for row in self.sample]
+        if self.agree(whole, each[0] + times * sum(each)):
             return False
-        each = [self.loss([row]) for row in self.sample]
-        return not self.agree(whole, each[0] + times * sum(each))
+        return self.agree(whole, self.loss(batch, seed=1))
