@@ -5,7 +5,7 @@
         --train_file examples/data/reviews_train.csv --validation_file examples/data/reviews_dev.csv \\
         --do_train --do_eval --learning_rate 2e-4 --output_dir outputs/reviews
 
-For a GLUE task, give --task_name mrpc in place of the two files.
+For a GLUE task, give --task_name mrpc in place of the two files. Texts are cut to --max_seq_length (128).
 """
 
 if __name__ == "__main__":  # before the other imports, which take seconds

@@ -5,7 +5,7 @@
         --train_file examples/data/questions_train.json --validation_file examples/data/questions_dev.json \\
         --do_train --do_eval --learning_rate 3e-4 --num_train_epochs 6 --output_dir outputs/questions
 
-For SQuAD, give --dataset_name squad in place of the two files.
+For SQuAD, give --dataset_name squad in place of the two files. A window has --max_seq_length (384) tokens.
 """
 
 if __name__ == "__main__":  # before the other imports, which take seconds

@@ -68,7 +68,8 @@ def _in_blocks(
 ) -> _Scores:
     """As `_at_once`, by a running log-sum-exp: `mass` sums the powers of the logits less their `peak`."""
     mass, gold = torch.zeros(2, len(hidden), 1, dtype=torch.float32)
-    peak, likeliest, kept = torch.full_like(mass, -torch.inf), torch.zeros_like(mass, dtype=torch.long), []
+    peak = torch.full_like(mass, torch.finfo(mass.dtype).min)  # finite, as a whole block may be -inf
+    likeliest, kept = torch.zeros_like(mass, dtype=torch.long), []
     for tokens in _cut(len(weight), CPU_VOCABULARY):
         product = linear(hidden, weight[tokens], None if bias is None else bias[tokens])
         logits, rows = product.float(), ((tokens.start <= targets) & (targets < tokens.stop)).nonzero()[:, 0]
@@ -79,7 +80,8 @@ def _in_blocks(
             higher = (peak > before)[:, 0]
             likeliest[higher] = logits[higher].argmax(dim=1, keepdim=True) + tokens.start
         mass = mass * (before - peak).exp() + logits.sub_(peak).exp_().sum(dim=1, keepdim=True)
-        kept += [(tokens, logits, peak, places)] * is_training
+        if is_training:
+            kept.append((tokens, logits, peak, places))
     slopes = []
     for tokens, powers, own_peak, places in kept:
         powers.mul_((own_peak - peak).exp() / mass)[places] -= 1

@@ -30,6 +30,10 @@ def output_layer(model: PreTrainedModel) -> nn.Linear:
     return [part for part in parts if isinstance(part, nn.Linear)][-1]
 
 
+def language_head(model: nn.Module) -> Any:
+    return model.get_output_embeddings() if isinstance(model, PreTrainedModel) else None
+
+
 def linear_part(head: Any) -> Any:
     """Where LoRA trains some rows of the head, its wrapper has the whole `weight`, and this has the rest."""
     return head.original_module if hasattr(head, "token_adapter") else head

@@ -4,11 +4,13 @@ import copy
 import json
 import random
 import re
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 from torch.nn.functional import cross_entropy
+from transformers import AutoConfig
 
 from tests.helpers import chats, plain, pretend, tiny, zoo
 from tests.helpers.launch import alone, edited, results, script, slow, spawn, weight_gap
@@ -197,3 +199,66 @@ def test_a_loss_that_makes_equal_prefixes_differ_is_not_cheated(command, tmp_pat
     assert "Training: shared" not in same_as_padded(
         edited("clm", tmp_path / "mine.py", *changes), command, tmp_path
     )
+
+
+def passes_of_a_step(folder, kind, task, rows, collator=None, claim=True, **settings):
+    """Each training pass's rows, and the tokens that its layers get."""
+    from utils_clm import ClmTrainer
+    from utils_common import Trainer
+
+    class Mine(ClmTrainer if task == "clm" else Trainer):
+        loss_is_plain_mean = claim
+
+    config = zoo.config("llama", vocab_size=400, max_position_embeddings=2048, pad_token_id=0).to_dict()
+    model = zoo.HEADS[task].from_config(
+        AutoConfig.for_model(**config | {"model_type": kind, "logits_scaling": 2})
+    )
+    data = [{"input_ids": row, "labels": row if task == "clm" else 0, "bytes": 1, "rows": 1} for row in rows]
+    trainer = tiny.trainer(
+        folder, model, Mine, {"train_dataset": data}, max_steps=1, save_strategy="no", **settings
+    )
+    trainer.data_collator, seen = collator or trainer.data_collator, []
+    note = lambda layer, given: seen.append(given[0].shape[:2].numel()) if layer.training else None  # noqa: E731
+    flat.layers_of(model)[-1].register_forward_pre_hook(note)
+    trainer.train()
+    return seen
+
+
+def twice(rows):
+    return PadCollator(0)(rows * 2)
+
+
+LONG = [[7] * 600 + [8 + number] * (1 + number) for number in range(4)]
+
+
+@pytest.mark.parametrize(
+    ("kind", "task", "rows", "own", "expected"),
+    [
+        ("llama", "clm", LONG, {}, [610]),
+        ("llama", "clm", [SYSTEM + [70], SYSTEM + [71]], {"bf16": True}, [26]),
+        ("llama", "glue", list(map(tuple, LONG)), {}, [610]),
+        ("granite", "clm", LONG, {}, [604, 603, 602, 601]),  # it scales its logits, and so makes them all
+        ("llama", "glue", LONG, {"collator": PadCollator(0, side="left")}, [604, 603, 602, 601]),
+        ("llama", "glue", [SYSTEM], {"collator": twice}, [48]),
+        ("llama", "glue", [SYSTEM, SYSTEM], {"claim": False}, [48]),
+    ],
+)
+def test_a_pass_grows_only_where_sharing_saves_memory_and_no_noise_is_lost(
+    tmp_path, kind, task, rows, own, expected
+):
+    assert alone(partial(passes_of_a_step, tmp_path, kind, task, rows, **own)) == expected
+
+
+def logits_under_masks_with_holes(folder):
+    model = model_of("gpt2", "glue").eval()
+    model.config.pad_token_id = 0
+    rows = [
+        {"input_ids": ids, "attention_mask": np.sign(ids).tolist(), "labels": 0}
+        for ids in ([5, 0, 6, 7, 8], [5, 6, 0, 7, 9])
+    ]
+    expected = torch.cat([model(**PadCollator(0)([row])).logits for row in rows])
+    return tiny.trainer(folder, model).predict(rows).predictions, expected.detach().numpy()
+
+
+def test_equal_tokens_in_other_columns_are_not_shared(tmp_path):
+    np.testing.assert_allclose(*alone(logits_under_masks_with_holes, tmp_path), atol=1e-5)

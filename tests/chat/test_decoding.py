@@ -1,10 +1,12 @@
 """Generation leaves out padding, shared prefixes and finished rows, and gives a row-by-row loop's tokens."""
 
+import peft
 import pytest
 import torch
 
-from tests.helpers import zoo
+from tests.helpers import pretend, zoo
 from tests.helpers.launch import alone
+from tools.pretend_gpu import KIND
 from utils_common.training import decoding, probes
 
 pytestmark = pytest.mark.cpu
@@ -61,3 +63,54 @@ def sizes_of_batches(folder, settings):
 def test_batches_fill_a_budget_of_tokens_unless_their_size_is_set(tmp_path):
     assert alone(sizes_of_batches, tmp_path, {}) == [16, 16, 25]
     assert alone(sizes_of_batches, tmp_path, {"per_device_eval_batch_size": 20}) == [20, 20, 17]
+
+
+def generations_on(device):
+    model = model_of("mistral").to(device)
+    assert probes.try_flat_passes(model)
+    ways, has_ended = probes.ways_to_generate(model, 1), lambda new: new[-1] in STOPS
+    return ways, decoding.generate(
+        model, PROMPTS, model.device, ways, has_ended, max_new_tokens=MOST
+    ).tolist()
+
+
+def test_on_the_pretend_gpu():
+    assert pretend.alone(generations_on, KIND) == generations_on("cpu")
+
+
+def adapted(config):
+    return lambda model: peft.get_peft_model(model, config).eval()
+
+
+def configured(**settings):
+    return lambda model: (model.generation_config.update(**settings), model)[1]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        configured(guidance_scale=1.5),
+        configured(prefill_chunk_size=16),
+        adapted(
+            peft.LoraConfig(task_type="CAUSAL_LM", alora_invocation_tokens=[12], init_lora_weights=False)
+        ),
+        adapted(peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Position ids")
+def test_unusual_settings_and_adapters_give_what_they_do_alone(change):
+    model = change(model_of("llama"))
+    alone = [
+        model.generate(
+            input_ids=torch.tensor([ids]), attention_mask=torch.ones(1, len(ids)), max_new_tokens=MOST
+        )
+        for ids in PROMPTS
+    ]
+    ways = probes.ways_to_generate(model, 1 if probes.try_flat_passes(model) else None)
+    for batch in [PROMPTS] if ways.pads else [[ids] for ids in PROMPTS]:
+        rows = decoding.generate(
+            model, batch, model.device, ways, lambda new: new[-1] in STOPS, max_new_tokens=MOST
+        )
+        for ids, row in zip(batch, rows[:, max(map(len, batch)) :], strict=True):
+            own = alone[PROMPTS.index(ids)][0, len(ids) :]
+            assert row[: len(own)].equal(own)

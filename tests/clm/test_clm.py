@@ -200,7 +200,8 @@ def test_sliced_scores_equal_those_of_full_logits(monkeypatch, either_way):
     monkeypatch.setattr(sliced, "CPU_VOCABULARY", 3)
     torch.manual_seed(0)
     head, hidden = torch.nn.Linear(5, 37).requires_grad_(False), 30 * torch.randn(2, 3, 5)
-    targets = torch.tensor([[0, 9, 10], [36, -100, 21]])
+    head.bias[:3] = -torch.inf
+    targets = torch.tensor([[3, 9, 10], [36, -100, 21]])
     losses = torch.nn.functional.cross_entropy(head(hidden).transpose(1, 2), targets, reduction="none")
     expected = torch.stack([losses, head(hidden).argmax(-1) * (targets != -100)], dim=-1)
     scored = sliced.Targets.of(torch.nn.functional.pad(targets, (1, 0)), hidden.device)
@@ -256,5 +257,5 @@ def positions_through_the_head(folder):
 
 
 def test_the_head_runs_only_where_there_is_a_target(tmp_path):
-    rows = (2 * 2 + 7 * 2 + 2) + 6 + 6  # the start-up trials', the step's and the evaluation's
+    rows = (2 * 2 + 7 + 2) + 6 + 6  # the start-up trials', the step's and the evaluation's
     assert spawn(1, positions_through_the_head, tmp_path).ok().values == [2 * rows]

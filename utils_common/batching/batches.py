@@ -40,8 +40,10 @@ class PassCosts:
         )
 
     def rows_that_fit(self, widths: np.ndarray, shared: np.ndarray, tokens: float | None = None) -> int:
-        # A long prefix must leave room for the rows that share it.
-        room = (tokens or self.max_tokens) + 2 * shared[1:2].sum()
+        prefix = shared[1] if len(shared) > 1 else 0
+        room = (
+            tokens or self.max_tokens
+        ) + 2 * prefix  # a long one must leave room for the rows that share it
         return max(1, int((self.tokens(widths, shared) <= room).sum()))
 
 

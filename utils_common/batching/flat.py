@@ -28,7 +28,7 @@ class Plan(NamedTuple):
     real: Tensor  # for each token of the flat sequence, its place in the flattened batch
     rows: Tensor  # for each place in the batch, its token of the flat sequence; padding repeats one
     tails: "Plan | None" = None  # the same for the columns after a long prefix that all rows share
-    holds_for: Callable[[list[Tensor]], bool] | None = None  # whether it is right for these inputs
+    accepts: Callable[[list[Tensor]], bool] | None = None  # is told the inputs, and may refuse them
 
     def flat(self, padded: Tensor) -> Tensor:
         whole = padded.expand(*self.rows.shape, *padded.shape[2:])
@@ -63,8 +63,8 @@ def plan_for(mask: Tensor, ids: Tensor | None = None, least_saving: int = 1) -> 
     trunk = min(int(((rows == rows[0]) & (mask != 0)).all(dim=0).cumprod(0).sum()), width - 1)
     if len(rows) == 1 or 2 * trunk < width:  # a short one is not worth a second call of attention
         return Plan(real, rows)
-    tail = real[trunk:]
-    return Plan(real, rows, Plan(tail - (tail // width + 1) * trunk, rows[:, trunk:].contiguous()))
+    lines, columns = real[trunk:] // width, real[trunk:] % width  # the trunk's tokens come first
+    return Plan(real, rows, Plan(lines * (width - trunk) + columns - trunk, rows[:, trunk:].contiguous()))
 
 
 def least_saving_on_a_gpu(model: PreTrainedModel) -> int:
@@ -79,11 +79,10 @@ def _check_plan(backbone: nn.Module, arguments: tuple, keywords: dict) -> tuple[
     if (plan := keywords.get(KEYWORD)) is None:
         return None
     is_right = not (keywords.get("output_hidden_states") or keywords.get("output_attentions"))
-    if is_right and plan.holds_for is not None:
-        is_right = plan.holds_for(
-            [one for one in (*arguments, *keywords.values()) if isinstance(one, Tensor)]
-        )
-        plan = plan._replace(holds_for=None)  # a backbone inside this one gets what this one makes of them
+    if is_right and plan.accepts is not None:
+        given = (*arguments, *keywords.values())
+        is_right = plan.accepts([one for one in given if isinstance(one, Tensor)])
+        plan = plan._replace(accepts=None)  # a backbone inside this one gets what this one makes of them
     return arguments, keywords | {KEYWORD: plan if is_right else None}
 
 

@@ -103,8 +103,6 @@ def _as_is(batches: list[Batch]) -> list[Batch]:
 
 
 class Loader:
-    shares_prefixes = False  # then rows that begin alike are put into one pass
-
     def __init__(
         self, dataset: Rows, maker: Maker, args: TrainingArguments, can_share: Callable | None
     ) -> None:
@@ -114,6 +112,7 @@ class Loader:
         self.lengths = None if rows.is_stream(dataset) else rows.lengths(dataset)
         self.maker = replace(maker, dataset=None if self.lengths is None else dataset, trims=bool(can_share))
         self.seed = args.seed_for_data
+        self.groups_by_prefix: Callable[[], bool] = lambda: False  # a probe may yet have to decide it
 
     def _load(self, plan: Iterator[list[Order]]) -> Iterator[list[Batch]]:
         loader = torch.utils.data.DataLoader(
@@ -134,7 +133,7 @@ class Loader:
 
     def _ids(self, places: Sequence, lengths: Lengths) -> batches.Ids | None:
         """The tokens by which rows are grouped, if they are at hand. `places` has row numbers, or rows."""
-        if not self.shares_prefixes or not all(lengths):
+        if not self.groups_by_prefix() or not all(lengths):
             return None
         data, numbers = (places, range(len(places))) if self.lengths is None else (self.dataset, places)
         return rows.token_ids(data, numbers) if rows.has_plain_tokens(data[int(numbers[0])]) else None
@@ -287,7 +286,7 @@ class EvalLoader(Loader):
         return self._kept_apart(plan, places, hand=1)
 
     def _stored_plan(self, lengths: np.ndarray) -> Iterator[list[int]]:
-        at_a_time = PREFIX_SORT_ROWS if self.shares_prefixes else len(lengths)
+        at_a_time = PREFIX_SORT_ROWS if self.groups_by_prefix() else len(lengths)
         for numbers in batches.chunks(range(len(lengths)), at_a_time):
             yield from (
                 [numbers[place] for place in places] for places in self._plan(lengths[numbers], numbers)

@@ -54,8 +54,8 @@ def generate(
         )
 
 
-def _cache_in(keywords: dict) -> Cache:
-    return next(value for value in keywords.values() if isinstance(value, Cache))
+def _cache_in(keywords: dict) -> Any:
+    return next((value for value in keywords.values() if isinstance(value, Cache)), None)
 
 
 def _flat_prompts(model: nn.Module, plan: flat.Plan) -> ExitStack:
@@ -63,6 +63,8 @@ def _flat_prompts(model: nn.Module, plan: flat.Plan) -> ExitStack:
     undo = ExitStack()
 
     def begin(model: nn.Module, arguments: tuple, keywords: dict) -> tuple[tuple, dict]:
+        if keywords["input_ids"].shape != plan.rows.shape:  # the prompts come in chunks
+            return arguments, keywords
         update = (cache := _cache_in(keywords)).update
 
         def update_rows(keys: Tensor, values: Tensor, *others: Any, **named: Any) -> Any:
@@ -82,6 +84,8 @@ class _Rows:
     def __init__(self, count: int, width: int, has_ended: Callable[[Tensor], bool]) -> None:
         self.width, self.has_ended = width, has_ended
         self.ended, self.held = [False] * count, list(range(count))
+        self.cache: Any = None  # that of the first pass
+        self.is_narrowed = False  # whether the present pass is
 
     def which_ended(self, ids: Tensor, *_: object, **__: object) -> Tensor:
         rows = zip(self.ended, ids[:, self.width :].cpu(), strict=True)
@@ -89,17 +93,22 @@ class _Rows:
         return torch.tensor(self.ended, device=ids.device)
 
     def narrow(self, model: nn.Module, arguments: tuple, keywords: dict) -> tuple[tuple, dict]:
+        cache, self.is_narrowed = _cache_in(keywords), False
+        self.cache = cache if self.cache is None else self.cache
+        if cache is not self.cache:  # a logits processor's own pass, as for guidance
+            return arguments, keywords
         going = [place for place, row in enumerate(self.held) if not self.ended[row]]
         if 0 < len(going) <= (1 - DROP_SHARE) * len(self.held):  # under FSDP, a rank that is done goes on
-            _cache_in(keywords).batch_select_indices(torch.tensor(going, device=keywords["input_ids"].device))
+            cache.batch_select_indices(torch.tensor(going, device=keywords["input_ids"].device))
             self.held = [self.held[place] for place in going]
         if len(self.held) == len(self.ended):
             return arguments, keywords
+        self.is_narrowed = True
         per_row = {name: one for name, one in keywords.items() if isinstance(one, Tensor) and one.ndim > 1}
         return arguments, keywords | {name: one[self.held] for name, one in per_row.items()}
 
     def widen(self, model: nn.Module, arguments: tuple, output: Any) -> None:
         """A row that has ended gets another's logits, and `generate` ignores them."""
-        if len(self.held) < len(self.ended):
+        if self.is_narrowed:
             places = {row: place for place, row in enumerate(self.held)}
             output.logits = output.logits[[places.get(row, 0) for row in range(len(self.ended))]]

@@ -65,7 +65,7 @@ class Generator:
         start = 0
         while start < len(order):
             width = lengths[order[start]] + self.most
-            size = max(self.args.eval_batch_size, grows * CACHE_TOKENS // width)
+            size = max(self.args.eval_batch_size, CACHE_TOKENS // width if grows else 1)
             plan.append(order[start : start + (size if pads and width <= longest else 1)])
             start += len(plan[-1])
         return plan

@@ -45,7 +45,7 @@ class Loaders:
         loader = TrainLoader(data, maker, self.args, None if may_split is False else self._can_share)
         if may_split:
             loader.costs = batches.WHOLE_BATCHES if in_one_pass else self._costs
-            loader.shares_prefixes = self.passes.shares_prefixes
+            loader.groups_by_prefix = self._groups_by_prefix
         return loader
 
     def for_evaluation(self, dataset: Rows, validation: Rows, in_lockstep: bool) -> EvalLoader:
@@ -53,7 +53,7 @@ class Loaders:
         usual = validation if self.passes.records_graphs and validation is not None else dataset
         loader = EvalLoader(*self.prepare(dataset, self._buckets(usual, False)), self.args, self._can_share)
         loader.in_lockstep, loader.all_columns, loader.costs = in_lockstep, dataset, self._costs
-        loader.shares_prefixes = self.passes.shares_prefixes
+        loader.groups_by_prefix = self._groups_by_prefix
         return loader
 
     def prepare(self, dataset: Rows, buckets: Buckets | None = None) -> tuple[Rows, Maker]:
@@ -77,6 +77,9 @@ class Loaders:
         if self.args.remove_unused_columns and not is_table:
             collator = RemoveColumnsCollator(collator, sorted(taken))
         return dataset, Maker(collator, self.complete_row, per_token, buckets)
+
+    def _groups_by_prefix(self) -> bool:
+        return self.passes.shares_prefixes and self.passes.sharing_saves_memory
 
     @property
     def _can_share(self) -> Callable[[list], bool] | None:

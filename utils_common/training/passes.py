@@ -18,32 +18,40 @@ from ..distributed import ranks
 from ..storage import weights
 from . import probes
 
-OTHER_INPUTS = ("position_ids", "token_type_ids")
+
+def _tokens_to_share(inputs: Inputs) -> Tensor | None:
+    """Equal tokens have equal states only in equal columns, and with no further input that differs."""
+    mask = inputs["attention_mask"]
+    pads_only_right = (mask[..., 1:] <= mask[..., :-1]).all()
+    is_plain = pads_only_right and inputs.keys().isdisjoint(("position_ids", "token_type_ids"))
+    return inputs.get("input_ids") if is_plain else None
 
 
 class Passes:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.is_compiled = self.records_graphs = self.is_flat = self.can_share = False
+        self.sharing_saves_memory = False  # as the loss's probe has seen; then a pass may hold more rows
         self.traits, self.couples_rows = probes.Traits(), False  # what probes say of the model and the loss
         self.least_saving = 1  # the places that a flat pass must leave out to pay for itself
         self._recorded: dict[bool, set[torch.Size]] = {True: set(), False: set()}  # in training, and outside
         self._moved: list[tuple[Tensor, int | None, Tensor]] = []  # each with its version and its original
         self._planned: tuple[Tensor, flat.Plan] | None = None  # for the pass with this mask
-        self._shared = 0  # the tokens that the latest pass took from other rows
+        self.shared = 0  # the tokens that the latest pass took from other rows
         self._counts = {
             True: Counter[str](),
             False: Counter[str](),
         }  # of those and of all, until they are logged
 
-    def choose(self, model: torch.nn.Module, may_be_flat: bool) -> None:
+    def choose(self, model: torch.nn.Module, may_be_flat: bool, rows_are_independent: bool) -> None:
         """Take flat passes where the loss allows them and the model's probe passes."""
         # Each size of a flat pass would be a further graph.
         may_be_flat &= (
             replace(self.traits, longest_short_row=None) == probes.Traits() and not self.records_graphs
         )
         self.is_flat = may_be_flat and probes.try_flat_passes(model)
-        self.can_share = self.is_flat and not self.is_compiled and probes.shares_prefixes(model)
+        if self.is_flat and rows_are_independent and not self.is_compiled:
+            self.can_share = probes.shares_prefixes(model)
         if not devices.is_cpu(self.device):
             if self.is_flat:
                 self.least_saving = flat.least_saving_on_a_gpu(weights.core(model))
@@ -52,7 +60,7 @@ class Passes:
 
     @property
     def shares_prefixes(self) -> bool:
-        return self.is_flat and self.can_share
+        return self.is_flat and self.can_share and not self.couples_rows
 
     def __str__(self) -> str:
         if not self.is_flat:
@@ -78,10 +86,12 @@ class Passes:
         shape = " x ".join(map(str, getattr(batch.inputs.get("input_ids"), "shape", [len(batch.numbers)])))
         advice = memory.FOR_TRAINING if is_training else memory.FOR_EVALUATION
         explaining = memory.explained(f"on a batch of {shape} tokens", advice)
+        # A collator that repeats its rows, as for R-Drop, wants other noise on each copy.
+        may_share = not is_training or len(batch.inputs.get("input_ids", ())) == len(batch.numbers)
         with explaining, torch.compiler.set_stance("force_eager") if is_eager else nullcontext():
-            yield self.move(batch.inputs, self.least_saving if self.is_flat else None)
+            yield self.move(batch.inputs, self.least_saving if self.is_flat else None, may_share)
         if not batch.is_filler:
-            self._counts[is_training].update(shared=self._shared, tokens=count_tokens(batch.inputs))
+            self._counts[is_training].update(shared=self.shared, tokens=count_tokens(batch.inputs))
 
     @staticmethod
     def _gets_a_graph(batch: Batch, recorded: set[torch.Size]) -> bool:
@@ -92,30 +102,29 @@ class Passes:
             recorded.add(shape)
         return batch.is_usual and shape in recorded
 
-    def move(self, inputs: Inputs, least_saving: int | None) -> Inputs:
+    def move(self, inputs: Inputs, least_saving: int | None, may_share: bool = True) -> Inputs:
         """Put a batch on the device, and plan a flat pass if that leaves out so many places."""
         moved, mask = to_device(inputs, self.device), inputs.get("attention_mask")
         tensors = {name: value for name, value in moved.items() if isinstance(value, Tensor)}
         self._moved = [(value, private.version(value), inputs[name]) for name, value in tensors.items()]
-        self._planned, self._shared = None, 0
-        if least_saving is not None and mask is not None and (plan := self._plan(inputs, least_saving)):
-            self._planned = moved["attention_mask"], plan.to(self.device)
+        self._planned, self.shared = None, 0
+        if least_saving is not None and mask is not None:
+            ids = _tokens_to_share(inputs) if may_share and self.shares_prefixes else None
+            if plan := flat.plan_for(mask, ids, least_saving):
+                self._planned = moved["attention_mask"], self._guarded(plan, ids, mask).to(self.device)
         return moved
 
-    def _plan(self, inputs: Inputs, least_saving: int) -> flat.Plan | None:
-        mask, ids = inputs["attention_mask"], inputs.get("input_ids")
-        # Equal tokens have equal states only at equal positions, and with no further input that differs.
-        is_plain = ids is not None and mask[..., 0].all() and inputs.keys().isdisjoint(OTHER_INPUTS)
-        plan = flat.plan_for(mask, ids if self.shares_prefixes and is_plain else None, least_saving)
-        if plan is None or not (shared := int(mask.count_nonzero()) - len(plan.real)):
+    def _guarded(self, plan: flat.Plan, ids: Tensor | None, mask: Tensor) -> flat.Plan:
+        """Tie a plan that shares tokens to the very inputs that it was made from, and count it when used."""
+        if not (shared := int(mask.count_nonzero()) - len(plan.real)):
             return plan
 
-        def holds_for(tensors: list[Tensor]) -> bool:
-            holds = all(id(self._original(tensor)) in (id(ids), id(mask)) for tensor in tensors)
-            self._shared = shared * holds
-            return holds
+        def accept(tensors: list[Tensor]) -> bool:
+            is_same = all(id(self._original(tensor)) in (id(ids), id(mask)) for tensor in tensors)
+            self.shared = shared if is_same else 0
+            return is_same
 
-        return plan._replace(holds_for=holds_for)
+        return plan._replace(accepts=accept)
 
     def _original(self, tensor: Tensor) -> Tensor | None:
         """The column on the host that a tensor is an unchanged copy of."""

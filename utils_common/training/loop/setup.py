@@ -1,7 +1,7 @@
 """Getting a Trainer's model ready: the probes, compilation, the ranks' agreement, and DDP or FSDP."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, cast
 
 import torch
@@ -55,7 +55,9 @@ def adopt_model(trainer: "Trainer") -> None:
                 remembered.serve_on_own_side(tokenizer)
         elif isinstance(inner := weights.core(model), PreTrainedModel):
             passes.traits = probes.Traits(longest_short_row=anatomy.rope_switch(inner.config))
-        passes.choose(model, may_be_flat=bool(trainer.claim("takes_flat_passes")))
+        passes.choose(
+            model, *(bool(trainer.claim(one)) for one in ("takes_flat_passes", "loss_is_plain_mean"))
+        )
     if args.torch_compile and not hasattr(model, private.COMPILED):
         model.compile(backend=args.torch_compile_backend, mode=args.torch_compile_mode)
     if trainer.is_fsdp_enabled:
@@ -70,9 +72,9 @@ def agree_on_model(trainer: "Trainer") -> str:
         passes.traits = ranks.gather(passes.traits)[0]
         if not trainer.is_prepared:
             _try_loss(trainer)
-        found = ranks.gather((passes.is_flat, passes.can_share, passes.couples_rows))
-        flat, sharing, coupled = zip(*found, strict=True)
-        passes.is_flat, passes.can_share, passes.couples_rows = all(flat), all(sharing), coupled[0]
+        found = ranks.gather((passes.is_flat, passes.can_share, passes.sharing_saves_memory))
+        passes.is_flat, passes.can_share, passes.sharing_saves_memory = map(all, zip(*found, strict=True))
+        passes.couples_rows = ranks.gather(passes.couples_rows)[0]
     return trainer.output.model_digest
 
 
@@ -86,17 +88,22 @@ def sample(trainer: "Trainer") -> tuple[list[dict], Callable[[list[dict]], Input
 
 def _try_loss(trainer: "Trainer") -> None:
     rows, collate = sample(trainer)
+    passes, head, widths = trainer.passes, anatomy.language_head(weights.core(trainer.model)), [0]
 
     def summed_loss(rows: list[dict], is_flat: bool) -> torch.Tensor:
-        inputs = trainer.passes.move(collate(rows), least_saving=1 if is_flat else None)
+        inputs = passes.move(collate(rows), least_saving=1 if is_flat else None)
         model = trainer.model_for(trainer.model, inputs)
         loss = trainer.compute_loss(model, inputs, num_items_in_batch=trainer.divisor(inputs))
+        passes.sharing_saves_memory |= passes.shared > 0
         return loss * trainer.count_targets(inputs)
 
     if rows:
         will_train = trainer.train_dataset is not None
-        with trainer.probing():
+        watching = head and head.register_forward_hook(lambda _, __, out: widths.append(out.shape[-1]))
+        with watching or nullcontext(), trainer.probing():
             trainer.check_loss(probes.LossTrial(trainer.model, summed_loss, rows, will_train))
+        if head and max(widths) >= len(head.weight):  # logits take their memory for shared tokens too
+            passes.sharing_saves_memory = False
 
 
 @contextmanager

@@ -1,6 +1,6 @@
 """Whether our attention suits a model, and whether rows can share one flat sequence."""
 
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 
 import torch
 from torch import Tensor, nn
@@ -11,10 +11,11 @@ from ... import anatomy, private
 from ...batching import attention, flat
 from ...storage import weights
 from . import trial
-from .trial import TOLERANCE, differ, made_up_row, output_of, probing, reads_tokens
+from .trial import TOLERANCE, differ, failure_means_no, made_up_row, output_of, probing, reads_tokens
 
 LENGTHS = (5, 70, 11)  # one is past the usual local window of an encoder
-AGAINST_FLAT_PASSES = ("layerdrop", "is_encoder_decoder", "output_hidden_states", "output_router_logits")
+AGAINST_FLAT_PASSES = ["layerdrop", "is_encoder_decoder", "output_hidden_states", "output_router_logits"]
+AGAINST_FLAT_PASSES += ["attn_temperature_tuning"]  # it goes by a token's place, past the probes' lengths
 
 
 @torch.no_grad()
@@ -23,7 +24,7 @@ def try_attention(model: nn.Module) -> bool:
     inner = weights.core(model)
     if not reads_tokens(inner) or private.attention_name(inner) not in ("sdpa", attention.NAME):
         return False
-    with probing(inner), ExitStack() as on_doubt, suppress(Exception):  # a model may fail in any way
+    with probing(inner), ExitStack() as on_doubt, failure_means_no():
         ids = made_up_row(inner).repeat(2, 1)
         mask = torch.ones_like(ids)
         mask[1, 3:] = 0
@@ -42,13 +43,13 @@ def try_flat_passes(model: nn.Module) -> bool:
     inner = weights.core(model)
     if not reads_tokens(inner) or any(trial.has_setting(inner, name) for name in AGAINST_FLAT_PASSES):
         return False
-    if getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False):  # it lengthens rows
+    if trial.adapter_counts_places(model):
         return False
     if (layers := flat.layers_of(inner)) is None or not try_attention(model):
         return False
     if flat.is_installed(layers):  # by an earlier Trainer
         return True
-    with probing(inner), ExitStack() as on_doubt, suppress(Exception):
+    with probing(inner), ExitStack() as on_doubt, failure_means_no():
         on_doubt.callback(flat.install(inner, layers))
         if not _mixes_rows(inner, layers):
             on_doubt.pop_all()
@@ -65,17 +66,18 @@ def shares_prefixes(model: nn.Module) -> bool:
         return False
     ids = made_up_row(inner).repeat(3, 1)
     ids[1, -4:], ids[2, -2:] = ids[0, :4], ids[0, :2]
-    mask, asked, states = torch.ones_like(ids), list[int](), list[Tensor]()
+    mask, given, states = torch.ones_like(ids), list[Tensor](), list[Tensor]()
 
-    def holds_for(tensors: list[Tensor]) -> bool:  # the model's head may add inputs of its own
-        asked.append(len(tensors))
+    def note_inputs(tensors: list[Tensor]) -> bool:
+        given.extend(tensors)
         return True
 
-    noting = layers[-1].register_forward_hook(lambda _, __, output: states.append(output))
-    with noting, probing(inner), trial.least_rounding(inner) as tolerance, suppress(Exception):
-        for keywords in {}, {flat.KEYWORD: _plan(mask, ids.cpu())._replace(holds_for=holds_for)}:
-            inner.forward(input_ids=ids, attention_mask=mask, **keywords)
-        return asked == [2] and not differ(states[0], states[1], tolerance)
+    with probing(inner), trial.least_rounding(inner) as tolerance, failure_means_no():
+        with layers[-1].register_forward_hook(lambda _, __, output: states.append(output)):
+            for keywords in {}, {flat.KEYWORD: _plan(mask, ids.cpu())._replace(accepts=note_inputs)}:
+                inner.forward(input_ids=ids, attention_mask=mask, **keywords)
+        gets_only_ours = len(given) == len((ids, mask))  # a head may add inputs of its own
+        return gets_only_ours and not differ(states[0], states[1], tolerance)
     return False
 
 

@@ -1,6 +1,5 @@
 """Whether a language model is causal, how it may generate, and whether it has a plain head."""
 
-from contextlib import suppress
 from itertools import chain, repeat
 
 import torch
@@ -13,7 +12,7 @@ from ...storage import weights
 from .. import decoding
 from ..decoding import Ways
 from . import trial
-from .trial import LENGTH, PADDING, differ, made_up_row, output_of, probing, reads_tokens
+from .trial import LENGTH, PADDING, differ, failure_means_no, made_up_row, output_of, probing, reads_tokens
 
 
 @torch.no_grad()
@@ -38,15 +37,21 @@ def ways_to_generate(model: nn.Module, least_saving: int | None) -> Ways:
         endings = chain([True] * (len(prompts) - 1), repeat(False))
         options = {"min_new_tokens": 2, "max_new_tokens": 2, "pad_token_id": 0}
         options |= {"output_logits": True, "return_dict_in_generate": True}
-        output = decoding.generate(inner, prompts, inner.device, ways, lambda _: next(endings), **options)
+        output = decoding.generate(
+            weights.unwrap(model), prompts, inner.device, ways, lambda _: next(endings), **options
+        )
         return torch.stack(output.logits)[:, -1]
 
+    choices = [Ways(pads=True)]
+    if not trial.adapter_counts_places(model):
+        choices.insert(0, lean := Ways(pads=True, drops_rows=True))
+        choices[:0] = [] if least_saving is None else [lean._replace(least_saving=1)]
     with probing(inner), torch.compiler.set_stance("force_eager"), trial.least_rounding(inner) as tolerance:
         alone = logits([short], Ways())
-        for ways in dict.fromkeys([Ways(True, True, least_saving and 1), Ways(True, True), Ways(True)]):
-            with suppress(Exception):  # a cache may not drop rows, and says so in its own way
+        for ways in choices:
+            with failure_means_no():
                 if not differ(alone, logits([long, short], ways), tolerance):
-                    return ways._replace(least_saving=ways.least_saving and least_saving)
+                    return ways._replace(least_saving=least_saving) if ways.least_saving else ways
     return Ways()
 
 

@@ -3,7 +3,6 @@
 import copy
 import math
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,7 +12,7 @@ from torch import Tensor, nn
 from ...batching.streams import ResumableStream
 from ...data import rows
 from ...storage import weights
-from .trial import TOLERANCE, least_rounding, probing
+from .trial import TOLERANCE, failure_means_no, least_rounding, probing
 
 CANDIDATES, LARGEST_BATCH = 256, 32
 KEPT_TOKENS = 24, 32  # of a language model's rows, whose targets are at the end
@@ -50,7 +49,7 @@ class LossTrial:
     @torch.no_grad()
     def loss(self, batch: list[dict], is_flat: bool = False, seed: int = 0) -> float:
         """Compute a summed loss with no dropout and the least rounding. It is NaN if that fails."""
-        with probing(self.model), torch.compiler.set_stance("force_eager"), suppress(Exception):  # noqa: SIM117
+        with probing(self.model), torch.compiler.set_stance("force_eager"), failure_means_no():  # noqa: SIM117
             with least_rounding(weights.core(self.model)) as self.tolerance:
                 self.model.training = self.is_training  # for a loss that asks; the layers stay as they are
                 torch.manual_seed(seed)
@@ -65,7 +64,9 @@ class LossTrial:
         batch = copy.deepcopy(self.sample)
         if rows.has_plain_tokens(batch[0]):
             half = min(map(rows.length, batch)) // 2
-            batch[-1]["input_ids"][:half] = batch[0]["input_ids"][:half]
+            if isinstance(ids := batch[-1]["input_ids"], tuple):
+                ids = batch[-1]["input_ids"] = list(ids)
+            ids[:half] = batch[0]["input_ids"][:half]
         return self.agree(self.loss(batch), self.loss(batch, is_flat=True))
 
     def couples_rows(self, batch_size: int) -> bool:

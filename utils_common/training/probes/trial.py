@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ... import anatomy, devices, private
+from ...console import log
 
 LENGTH, PADDING = 11, 6  # odd and uneven, so that pooling by twos shows
 # Of the largest output. Rounding stays well below, and a leak in a trained model is well above.
@@ -33,6 +34,15 @@ def probing(model: nn.Module) -> Iterator[None]:
         transformers.logging.set_verbosity(verbosity)
         for part, was_training in modes.items():
             part.training = was_training
+
+
+@contextmanager
+def failure_means_no() -> Iterator[None]:
+    """A model may fail a probe in any way. `--log_level debug` shows how."""
+    try:
+        yield
+    except Exception:
+        log.debug("A probe has failed:", exc_info=True)
 
 
 @contextmanager
@@ -139,6 +149,12 @@ def fails(model: nn.Module, ids: Tensor) -> bool:
 
 def differ(first: Tensor, second: Tensor, tolerance: float) -> bool:
     return bool((first.float() - second.float()).abs().max() > tolerance * first.abs().max())
+
+
+def adapter_counts_places(model: nn.Module) -> bool:
+    """Whether an adapter lengthens the rows, or acts only from a place in each."""
+    config = getattr(model, "active_peft_config", None)
+    return any(getattr(config, name, None) for name in ("is_prompt_learning", "alora_invocation_tokens"))
 
 
 def has_setting(model: PreTrainedModel, ending: str) -> bool:
