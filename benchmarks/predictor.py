@@ -45,8 +45,8 @@ def main() -> None:
     ratios = []
     for script, (model, row) in JOBS.items():
         predict, last = importlib.import_module(script).load_predictor(model), list(row)[-1]
-        uneven = [row | {last: " ".join([row[last]] * (1 + number % 4))} for number in range(32)]
-        for rows, turns in ([row], 101), (uneven, 3):
+        uneven = [row | {last: " ".join([row[last]] * (1 + number % 4))} for number in range(200)]
+        for rows, turns in ([row], 101), (uneven, 1):
             ours, bare = measure(predict, rows, turns)
             print(f"| {script} | {len(rows)} | {ours:,.1f} | {bare:,.1f} | {ours / bare:.2f} |")
             ratios.append(ours / bare)

@@ -13,6 +13,7 @@ from .. import devices
 from . import flat
 
 NAME = "everyrank_sdpa"
+QUERIES_AT_A_TIME = 128  # under dropout on a CPU
 
 
 def install(model: PreTrainedModel, device: torch.device) -> Callable[[], None]:
@@ -40,6 +41,8 @@ def _attention(
     **keywords: Any,
 ) -> tuple[Tensor, None]:
     def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+        if mask is None and query.shape[2] > QUERIES_AT_A_TIME and _scores_all_pairs(module, query, keywords):
+            return _in_steps(attend, query, key, value)
         # Under a mask, transformers repeats the heads itself.
         if takes_groups and not takes_groups(query) and use_gqa_in_sdpa(mask, key, value):
             key, value = (repeat_kv(part, query.shape[1] // part.shape[1]) for part in (key, value))
@@ -54,6 +57,28 @@ def _attention(
     return _trunk_and_tails(attend, plan.tails, query, key, value, attention_mask), None
 
 
+def _causal_mask(queries: int, keys: int, device: torch.device) -> Tensor:
+    """For queries that are the last of the keys."""
+    return torch.ones(1, 1, queries, keys, dtype=torch.bool, device=device).tril(keys - queries)
+
+
+def _scores_all_pairs(module: nn.Module, query: Tensor, keywords: dict) -> bool:
+    """A CPU's flash kernel has no dropout. The other one computes the future too, and then masks it."""
+    is_causal = getattr(module, "is_causal", False) and keywords.get("is_causal") is not False
+    is_plain = keywords.get("position_bias") is None and not torch.compiler.is_compiling()
+    return bool(is_causal and is_plain and keywords.get("dropout") and devices.is_cpu(query.device))
+
+
+def _in_steps(attend: Callable, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """Attend a few queries at a time, each only to the keys up to the last of them."""
+    outputs, end = [], 0
+    for some in query.split(QUERIES_AT_A_TIME, dim=2):
+        end += some.shape[2]
+        mask = _causal_mask(some.shape[2], end, query.device)
+        outputs.append(attend(some, key[:, :, :end], value[:, :, :end], mask))
+    return torch.cat(outputs, dim=1)
+
+
 def _trunk_and_tails(
     attend: Callable, tails: flat.Plan, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None
 ) -> Tensor:
@@ -61,7 +86,7 @@ def _trunk_and_tails(
     width, rest = key.shape[2], tails.rows.shape[1]
     trunk = width - rest
     if mask is None:
-        own, after = None, key.new_ones(1, 1, rest, width, dtype=torch.bool).tril(trunk)
+        own, after = None, _causal_mask(rest, width, key.device)
     else:
         own, after = mask[:1, :, :trunk, :trunk], mask[:, :, trunk:]
     first = attend(*(part[:1, :, :trunk] for part in (query, key, value)), own)
