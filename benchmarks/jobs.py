@@ -21,7 +21,7 @@ class Job:
     length: int
     trains: bool = False
     baselines: tuple[str, ...] = ("stock", "tuned")
-    trl_accumulation: int = 1  # where a whole step would not fit into its memory
+    trl_accumulation: int = 1  # or a whole step would not fit into 24 GB beside the other sides
 
     @property
     def is_chat(self) -> bool:
@@ -36,11 +36,19 @@ JOBS = {
         "qa", SQUAD, "squad/train-v1.1.slice.json", 72, 12, 384, trains=True, baselines=("tuned",)
     ),
     # Blocks have no padding to tune.
-    "clm-eval": Job("clm", GPT2, "wikitext2/test.txt", 40, 8, 1024, baselines=("stock",)),
+    "clm-eval": Job("clm", GPT2, "wikitext2/test.txt", 20, 8, 1024, baselines=("stock",)),
     "clm-train": Job("clm", GPT2, "wikitext2/test.txt", 12, 2, 512, trains=True, baselines=("stock",)),
     "chat-eval": Job("clm", INSTRUCT, "gsm8k/test.jsonl", 48, 8, 1024, baselines=("trl",)),
     "chat-lora": Job(
-        "clm", INSTRUCT, "gsm8k/train.head2000.jsonl", 48, 8, 1024, trains=True, baselines=("trl",)
+        "clm",
+        INSTRUCT,
+        "gsm8k/train.head2000.jsonl",
+        32,
+        8,
+        1024,
+        trains=True,
+        baselines=("trl",),
+        trl_accumulation=2,
     ),
     "banking-eval": Job("clm", INSTRUCT, BANKING, 24, 8, 1024, baselines=("trl",)),
     "banking-lora": Job(

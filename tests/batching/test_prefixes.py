@@ -164,7 +164,7 @@ def same_as_padded(program, command, folder, ranks=1):
     """Run a script with flat passes and without. Returns the first's log."""
     log = script(program, f"{command} --output_dir {folder}/flat", ranks).ok().log
     padded = edited(program, folder / "padded.py", "passes = True", "passes = False")
-    assert "prefixes" not in script(padded, f"{command} --output_dir {folder}/padded").ok().log
+    assert "prefixes" not in script(padded, f"{command} --output_dir {folder}/padded", ranks).ok().log
     assert weight_gap(folder / "flat", folder / "padded") < 1e-6
     assert results(folder / "flat") == pytest.approx(results(folder / "padded"), rel=1e-5)
     return log

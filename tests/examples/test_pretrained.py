@@ -1,4 +1,7 @@
-"""Published and plain-loop figures, with real models. Some need the data folder in EVERYRANK_DATA."""
+"""Published and plain-loop figures, with real models. Some need the data folder in EVERYRANK_DATA.
+
+Language models' losses are a plain loop's with its softmax in float64. In float32 they are up to 2e-5 lower.
+"""
 
 import json
 import os
@@ -67,7 +70,7 @@ def test_squad(evaluate, data, model, extra, figures):
 
 
 @pytest.mark.parametrize(
-    ("extra", "figures"), [("", (7077, 4.068891)), ("--eval_stride 256", (7090, 3.874151))]
+    ("extra", "figures"), [("", (7077, 4.068906)), ("--eval_stride 256", (7090, 3.874167))]
 )
 def test_wikitext(evaluate, data, extra, figures):
     scores = evaluate("clm", GPT2, f"--validation_file {data}/wikitext2/test.head120.txt {extra}")
@@ -179,13 +182,13 @@ def test_the_small_classification_files(evaluate, tmp_path):
 
 def test_the_small_text_files(evaluate):
     short = evaluate("clm", GPT2, f"--validation_file {INPUTS}/clm/short.txt", 1)
-    assert (short["eval_tokens"], short["eval_loss"]) == pytest.approx((15, 4.505001), abs=2e-6)
+    assert (short["eval_tokens"], short["eval_loss"]) == pytest.approx((15, 4.505014), abs=2e-6)
     assert evaluate("clm", GPT2, f"--validation_file {INPUTS}/clm/documents.jsonl", 1)["eval_tokens"] == 58
 
 
 def test_wikitext_as_the_hub_has_it(evaluate, data):
     scores = evaluate("clm", GPT2, f"--validation_file {data}/wikitext2/test.head120.rows.jsonl")
-    assert (scores["eval_tokens"], scores["eval_loss"]) == (6985, pytest.approx(4.086238, abs=1e-5))
+    assert (scores["eval_tokens"], scores["eval_loss"]) == (6985, pytest.approx(4.086253, abs=1e-5))
 
 
 def test_documents_that_already_end(evaluate):
@@ -209,9 +212,9 @@ INSTRUCT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 @pytest.mark.parametrize(
     ("name", "tokens", "loss"),
     [
-        *((name, 55, 2.006093) for name in ("messages.jsonl", "sharegpt.json", "parts.jsonl")),
-        *((name, 13, 1.697187) for name in ("pairs.csv", "alpaca.json")),
-        *((name, 3, 2.148146) for name in ("untyped_parts.jsonl", "system_prompt.csv")),
+        *((name, 55, 2.006108) for name in ("messages.jsonl", "sharegpt.json", "parts.jsonl")),
+        *((name, 13, 1.697205) for name in ("pairs.csv", "alpaca.json")),
+        *((name, 3, 2.148163) for name in ("untyped_parts.jsonl", "system_prompt.csv")),
     ],
 )
 def test_the_chat_files(evaluate, name, tokens, loss, ranks):
@@ -264,8 +267,8 @@ def test_the_chat_files_that_need_a_word(data, tmp_path, ranks):
 @pytest.mark.parametrize(
     ("name", "tokens", "loss"),
     [
-        ("gsm8k/test.jsonl --prompt_column_name question --completion_column_name answer", 2945, 1.291769),
-        ("chat/fastchat.json", 722, 3.433881),
+        ("gsm8k/test.jsonl --prompt_column_name question --completion_column_name answer", 2945, 1.291781),
+        ("chat/fastchat.json", 722, 3.433895),
     ],
 )
 def test_public_conversations(evaluate, data, name, tokens, loss, ranks):
