@@ -19,7 +19,7 @@ from .turns import Seat, seats
 from .workers import FORKS, in_new_processes
 
 COLUMNS = (
-    "job | side | real tokens/s | everyrank is | spread | padding | x floor | peak MB | start-up s | scores"
+    "job | side | real tokens/s | everyrank is | spread | computed | x floor | peak MB | start-up s | scores"
 )
 CHECK_SHARE = 0.125
 Measurement = dict[str, Any]
@@ -113,7 +113,7 @@ def report(name: str, measurements: Measurements, rate: float) -> None:
         cells = (
             f"{name} | {side} | {median(speeds[side]):,.0f}",
             f"{median(ratios):.2f}x | {spread:.1%}" if side != last else "|",
-            f"{middle(side, 'padding'):.0%}" if side != "2 ranks" else "",
+            f"{middle(side, 'computed'):.0%}" if side != "2 ranks" else "",
             f"{middle(side, 'seconds') / (middle(side, 'flops') / rate):.2f}" if side != "2 ranks" else "",
             f"{middle(side, 'memory_mb'):,.0f} | {middle(side, 'start_up'):.1f}",
             ", ".join(f"{key} {value:.5g}" for key, value in runs[0]["scores"].items()),
@@ -138,8 +138,7 @@ def main() -> None:
         for name in options.jobs:
             measurements = measure_job(JOBS[name], options, Path(scratch))
             report(name, measurements, rate)
-            # The stock QA loss counts padding, and TRL also scores the line break after an answer's end.
-            is_loose = options.bf16 or name == "squad-train" or JOBS[name].is_chat
+            is_loose = options.bf16 or name == "squad-train"  # the stock QA loss counts padding
             if not scores_agree(measurements, 2e-2 if is_loose else 1e-4):
                 disagree.append(name)
     if disagree:

@@ -101,13 +101,21 @@ def _trl(run: Run) -> transformers.Trainer:
     )
     settings = run.settings() | {"gradient_accumulation_steps": run.job.trl_accumulation}
     settings["per_device_train_batch_size"] //= run.job.trl_accumulation
-    return trl.SFTTrainer(
+    trainer = trl.SFTTrainer(
         transformers.AutoModelForCausalLM.from_pretrained(run.job.model, **LOADING),
         trl.SFTConfig(**settings, gradient_checkpointing=False, use_cpu=not torch.cuda.is_available()),
         train_dataset=dataset,
         eval_dataset=dataset,
         peft_config=adapter if run.job.trains else None,
     )
+    # TRL would also score the line break after an answer's end.
+    cut = trainer.train_dataset.map(
+        lambda row: {
+            name: row[name][:-1] for name in ("input_ids", "labels", "completion_mask") if name in row
+        }
+    )
+    trainer.train_dataset = trainer.eval_dataset = cut
+    return trainer
 
 
 def build(run: Run, side: str) -> transformers.Trainer:

@@ -131,7 +131,7 @@ def measure(run: Run, side: str, seat: Seat) -> dict[str, Any]:
         "seconds": clock.seconds,
         "start_up": start_up,
         "tokens": sum(lengths),
-        "padding": 1 - sum(lengths) / sum(padded),
+        "computed": sum(padded) / sum(lengths),
         "flops": matrix_flops(model, lengths, targets, run.job),
         "memory_mb": peak_memory_mb(trainer.args.device),
         "scores": scores,
