@@ -2,6 +2,7 @@
 
 import atexit
 import ctypes
+import sys
 import time
 from functools import partial
 
@@ -69,15 +70,9 @@ def test_ranks_that_are_blocked_behind_a_dead_one_end(flags, tmp_path, dead):
 
 
 def kill_rank_0_just_after_a_look_at_it():
-    look, has_seen = Heartbeat.dead_rank, []
-
-    def late(self):
-        if (dead := look(self)) is None or has_seen:
-            return dead
-        has_seen.append(dead)
-        return None
-
-    Heartbeat.dead_rank = late
+    """Only a look that follows the store's error sees the death, whenever the kill lands."""
+    look = Heartbeat.dead_rank
+    Heartbeat.dead_rank = lambda self: look(self) if sys.exception() else None
     kill_one_and_block_the_others(0)
 
 
