@@ -1,5 +1,7 @@
 """Generation leaves out padding, shared prefixes and finished rows, and gives a row-by-row loop's tokens."""
 
+from collections import Counter
+
 import peft
 import pytest
 import torch
@@ -23,7 +25,8 @@ def model_of(kind):
 
 
 @pytest.mark.parametrize("kind", zoo.DECODERS)
-def test_each_row_is_as_it_is_alone(kind):
+def test_each_row_is_as_it_is_alone(monkeypatch, kind):
+    monkeypatch.setattr(decoding, "SPARE_TOKENS", 3)
     model, seen = model_of(kind), []
     alone = [
         model.generate(torch.tensor([ids]), max_new_tokens=MOST)[0, len(ids) :].tolist() for ids in PROMPTS
@@ -45,6 +48,16 @@ def test_each_row_is_as_it_is_alone(kind):
     if ways.drops_rows:
         going = [sum(len(own) > step for own in alone) for step in range(1, len(seen))]
         assert all(live <= held < live * 8 / 7 for live, held in zip(going, seen[1:], strict=True))
+
+
+def test_the_cache_is_copied_only_when_it_is_full(monkeypatch):
+    monkeypatch.setattr(decoding, "SPARE_TOKENS", 4)
+    model, keys = model_of("llama"), []
+    model.register_forward_hook(lambda _, __, output: keys.append(output.past_key_values.layers[0].keys))
+    ways, lengths = probes.ways_to_generate(model, None), {"min_new_tokens": 12, "max_new_tokens": 12}
+    keys.clear()
+    decoding.generate(model, PROMPTS, model.device, ways, lambda _: False, **lengths)
+    assert list(Counter(one.data_ptr() for one in keys).values()) == [5, 5, 2]
 
 
 def sizes_of_batches(folder, settings):

@@ -1,28 +1,31 @@
-"""One call of `generate` in which the model does no needless work: none on padding, or on finished rows.
+"""One call of `generate` with no needless work: none on padding, finished rows or copies of the cache.
 
 `generate` keeps its whole batch, so its rules for lengths and repeats hold. Only the model sees less.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from transformers import Cache, StoppingCriteriaList
+from torch.nn.functional import pad
+from transformers import Cache, DynamicLayer, StoppingCriteriaList
+from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from ..anatomy import replaced
 from ..batching import flat
 from ..storage import weights
 
 DROP_SHARE = 1 / 8  # of the rows must have finished, because dropping them copies the cache
+SPARE_TOKENS = 64  # the room that a full cache gets
 
 
 class Ways(NamedTuple):
     """How a model may generate. A probe finds out."""
 
     pads: bool = False
-    drops_rows: bool = False
+    drops_rows: bool = False  # and lengthens the cache in place
     least_saving: int | None = None  # for which the prompts take a flat pass
 
 
@@ -31,7 +34,7 @@ def generate(
     prompts: list[list[int]],
     device: torch.device,
     ways: Ways,
-    has_ended: Callable,
+    has_ended: Callable[[Tensor], bool],
     **options: Any,
 ) -> Any:
     """Generate greedily. `has_ended` is asked of each row's new tokens. Returns what `generate` does."""
@@ -54,7 +57,7 @@ def generate(
         )
 
 
-def _cache_in(keywords: dict) -> Any:
+def _cache_in(keywords: dict) -> Cache | None:
     return next((value for value in keywords.values() if isinstance(value, Cache)), None)
 
 
@@ -63,11 +66,12 @@ def _flat_prompts(model: nn.Module, plan: flat.Plan) -> ExitStack:
     undo = ExitStack()
 
     def begin(model: nn.Module, arguments: tuple, keywords: dict) -> tuple[tuple, dict]:
-        if keywords["input_ids"].shape != plan.rows.shape:  # the prompts come in chunks
+        are_whole = keywords["input_ids"].shape == plan.rows.shape  # the prompts may come in chunks
+        if not are_whole or (cache := _cache_in(keywords)) is None:
             return arguments, keywords
-        update = (cache := _cache_in(keywords)).update
+        update = cache.update
 
-        def update_rows(keys: Tensor, values: Tensor, *others: Any, **named: Any) -> Any:
+        def update_rows(keys: Tensor, values: Tensor, *others: Any, **named: Any) -> tuple[Tensor, Tensor]:
             return update(plan.padded_heads(keys), plan.padded_heads(values), *others, **named)
 
         undo.enter_context(replaced(cache, update_rows, "update"))
@@ -78,13 +82,44 @@ def _flat_prompts(model: nn.Module, plan: flat.Plan) -> ExitStack:
     return undo
 
 
+class _RoomyLayer(DynamicLayer):
+    """One layer's cache, with room for further tokens. A `DynamicLayer` is copied whole for each."""
+
+    rooms: Sequence[Tensor] = ()  # for the keys and for the values
+
+    def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        start = self.get_seq_length()
+        end = start + key_states.shape[2]
+        if self.rooms and end <= self.rooms[0].shape[2]:
+            self.rooms[0][:, :, start:end], self.rooms[1][:, :, start:end] = key_states, value_states
+        else:
+            self.rooms = [
+                pad(one, (0, 0, 0, SPARE_TOKENS)) for one in super().update(key_states, value_states)
+            ]
+        return self._hold(end)
+
+    def batch_select_indices(self, indices: Tensor) -> None:
+        if self.rooms:  # a layer that uses another's cache has none
+            self.rooms = [room[indices] for room in self.rooms]
+            self._hold(self.get_seq_length())
+
+    def _hold(self, tokens: int) -> tuple[Tensor, Tensor]:
+        self.keys, self.values = (room[:, :, :tokens] for room in self.rooms)
+        return self.keys, self.values
+
+
+def _give_room(cache: Cache) -> None:
+    if not cache.offloading:  # which moves the keys and would leave their room behind
+        cache.layers = [_RoomyLayer() if type(layer) is DynamicLayer else layer for layer in cache.layers]
+
+
 class _Rows:
     """Which rows of a batch have ended, and which the model and its cache still hold."""
 
     def __init__(self, count: int, width: int, has_ended: Callable[[Tensor], bool]) -> None:
         self.width, self.has_ended = width, has_ended
         self.ended, self.held = [False] * count, list(range(count))
-        self.cache: Any = None  # that of the first pass
+        self.cache: Cache | None = None  # that of the first pass
         self.is_narrowed = False  # whether the present pass is
 
     def which_ended(self, ids: Tensor, *_: object, **__: object) -> Tensor:
@@ -94,8 +129,10 @@ class _Rows:
 
     def narrow(self, model: nn.Module, arguments: tuple, keywords: dict) -> tuple[tuple, dict]:
         cache, self.is_narrowed = _cache_in(keywords), False
-        self.cache = cache if self.cache is None else self.cache
-        if cache is not self.cache:  # a logits processor's own pass, as for guidance
+        if self.cache is None and cache is not None:
+            self.cache = cache
+            _give_room(cache)
+        if cache is None or cache is not self.cache:  # a logits processor's own pass, as for guidance
             return arguments, keywords
         going = [place for place, row in enumerate(self.held) if not self.ended[row]]
         if 0 < len(going) <= (1 - DROP_SHARE) * len(self.held):  # under FSDP, a rank that is done goes on
@@ -107,8 +144,8 @@ class _Rows:
         per_row = {name: one for name, one in keywords.items() if isinstance(one, Tensor) and one.ndim > 1}
         return arguments, keywords | {name: one[self.held] for name, one in per_row.items()}
 
-    def widen(self, model: nn.Module, arguments: tuple, output: Any) -> None:
+    def widen(self, model: nn.Module, arguments: tuple, output: CausalLMOutputWithPast) -> None:
         """A row that has ended gets another's logits, and `generate` ignores them."""
-        if self.is_narrowed:
+        if self.is_narrowed and output.logits is not None:
             places = {row: place for place, row in enumerate(self.held)}
             output.logits = output.logits[[places.get(row, 0) for row in range(len(self.ended))]]
