@@ -19,6 +19,9 @@ from utils_qa import QaTrainer
 OWNERS = {
     "_get_default_store": torch.distributed.distributed_c10d,
     "_orig_mod": torch._dynamo.eval_frame.OptimizedModule,
+    "_C": torch,
+    "_autograd": torch._C,
+    "_get_current_graph_task_keep_graph": torch._C._autograd,
     "_pytree": torch.utils._pytree,
     "_dill": datasets.utils._dill,
     "_fingerprint": datasets.Dataset,

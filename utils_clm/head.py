@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, linear, pad
 
-from utils_common import devices
+from utils_common import devices, private
 from utils_common.collate import IGNORE
 
 # A slice has so many positions and, on a CPU, so many tokens of the vocabulary at a time. Such a block
@@ -133,7 +133,8 @@ class SummedLoss(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *outer: Tensor) -> tuple[Tensor | None, ...]:
-        return *(None if grad is None else grad * outer[0] for grad in ctx.saved_tensors), None, None
+        scaled = Tensor.mul if private.keeps_graph() else Tensor.mul_  # the weight's gradient is large
+        return *(None if grad is None else scaled(grad, outer[0]) for grad in ctx.saved_tensors), None, None
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:

@@ -78,6 +78,11 @@ def version(tensor: torch.Tensor) -> int | None:
     return None if tensor.is_inference() else tensor._version
 
 
+def keeps_graph() -> bool:
+    """Whether the present backward pass has `retain_graph`, so that what was saved for it must stay whole."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
 def sheet_source(sheet: Any) -> bytes:
     """A sheet's XML. openpyxl tells of merged cells only if it holds every cell in memory."""
     with sheet._get_source() as source:

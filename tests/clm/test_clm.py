@@ -192,7 +192,11 @@ def test_the_sliced_loss_has_the_plain_gradient(monkeypatch, either_way):
     plain = torch.nn.functional.cross_entropy(torch.nn.functional.linear(*inputs), targets, reduction="sum")
     loss = sliced.SummedLoss.apply(*inputs, targets, (targets != -100).float())
     torch.testing.assert_close(loss, plain)
-    torch.testing.assert_close(torch.autograd.grad(loss / 3, inputs), torch.autograd.grad(plain / 3, inputs))
+    for is_kept in True, True, False:  # a loss may take its gradient several times
+        found, expected = (
+            torch.autograd.grad(one / 3, inputs, retain_graph=is_kept) for one in (loss, plain)
+        )
+        torch.testing.assert_close(found, expected)
 
 
 def test_sliced_scores_equal_those_of_full_logits(monkeypatch, either_way):
