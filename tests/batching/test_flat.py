@@ -8,6 +8,7 @@ from tests.helpers import plain, tiny, zoo
 from tests.helpers.launch import alone, edited, script, slow, weight_gap
 from utils_common import PadCollator, Trainer
 from utils_common.batching import attention, batches, flat
+from utils_common.dropout import dropout
 from utils_common.training import probes
 
 pytestmark = pytest.mark.cpu
@@ -120,20 +121,22 @@ def test_an_edited_loss_that_they_would_change_keeps_padded_passes(flags, tmp_pa
 @pytest.mark.parametrize("kind", ["gpt2", "llama", "bert"])
 def test_attention_under_dropout_leaves_out_the_future_and_nothing_else(monkeypatch, kind):
     rate = {"gpt2": "attn_pdrop", "llama": "attention_dropout", "bert": "attention_probs_dropout_prob"}[kind]
-    model = transformers.AutoModel.from_config(zoo.config(kind, vocab_size=400, **{rate: 1e-30})).train()
-    ids, pairs, sdpa = torch.arange(5, 47).view(2, 21), [], torch.nn.functional.scaled_dot_product_attention
+    own = {"gpt2": {"scale_attn_by_inverse_layer_idx": True}, "llama": {"num_key_value_heads": 1}}
+    config = zoo.config(kind, vocab_size=400, initializer_range=0.3, **{rate: 1e-30}, **own.get(kind, {}))
+    model = transformers.AutoModel.from_config(config).train()
+    ids, dropped = torch.arange(5, 47).view(2, 21), []
 
     def output_and_gradient():
         output = model(ids)[0]
         return output, torch.autograd.grad(output[..., 0].sum(), model.get_input_embeddings().weight)
 
-    def counting(query, key, *others, **keywords):
-        pairs.append(query.shape[2] * key.shape[2])
-        return sdpa(query, key, *others, **keywords)
+    def counting(shares, p):
+        dropped.append((*shares.shape[2:], p))
+        return dropout(shares, p)
 
     expected = output_and_gradient()
     assert probes.try_attention(model)
     monkeypatch.setattr(attention, "QUERIES_AT_A_TIME", 10)
-    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", counting)
+    monkeypatch.setattr(attention, "dropout", counting)
     torch.testing.assert_close(output_and_gradient(), expected, atol=1e-4, rtol=1e-4)
-    assert pairs == 2 * ([21 * 21] if kind == "bert" else [10 * 10, 10 * 20, 1 * 21])
+    assert dropped == 2 * ([] if kind == "bert" else [(10, 10, 1e-30), (10, 20, 1e-30), (1, 21, 1e-30)])

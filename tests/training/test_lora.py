@@ -9,7 +9,7 @@ import transformers
 
 from tests.helpers import faults, tiny
 from tests.helpers.launch import read, results, script, slow, weight_gap
-from utils_common.training.kernels import SparseDropout
+from utils_common.dropout import SparseDropout
 
 pytestmark = pytest.mark.cpu
 RUN = (

@@ -10,6 +10,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from transformers.integrations.sdpa_attention import repeat_kv, sdpa_attention_forward, use_gqa_in_sdpa
 
 from .. import devices
+from ..dropout import dropout
 from . import flat
 
 NAME = "everyrank_sdpa"
@@ -42,7 +43,7 @@ def _attention(
 ) -> tuple[Tensor, None]:
     def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
         if mask is None and query.shape[2] > QUERIES_AT_A_TIME and _scores_all_pairs(module, query, keywords):
-            return _in_steps(attend, query, key, value)
+            return _in_steps(query, key, value, keywords.get("scaling"), keywords["dropout"])
         # Under a mask, transformers repeats the heads itself.
         if takes_groups and not takes_groups(query) and use_gqa_in_sdpa(mask, key, value):
             key, value = (repeat_kv(part, query.shape[1] // part.shape[1]) for part in (key, value))
@@ -69,13 +70,15 @@ def _scores_all_pairs(module: nn.Module, query: Tensor, keywords: dict) -> bool:
     return bool(is_causal and is_plain and keywords.get("dropout") and devices.is_cpu(query.device))
 
 
-def _in_steps(attend: Callable, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    """Attend a few queries at a time, each only to the keys up to the last of them."""
+def _in_steps(query: Tensor, key: Tensor, value: Tensor, scaling: float | None, p: float) -> Tensor:
+    """Attend a few queries at a time, each only to the keys up to the last of them, under dropout."""
+    key, value = (repeat_kv(part, query.shape[1] // part.shape[1]) for part in (key, value))
     outputs, end = [], 0
-    for some in query.split(QUERIES_AT_A_TIME, dim=2):
+    for some in (query * (scaling or query.shape[3] ** -0.5)).split(QUERIES_AT_A_TIME, dim=2):
         end += some.shape[2]
-        mask = _causal_mask(some.shape[2], end, query.device)
-        outputs.append(attend(some, key[:, :, :end], value[:, :, :end], mask))
+        future = torch.where(_causal_mask(some.shape[2], end, query.device), 0.0, -torch.inf)
+        shares = (some @ key[:, :, :end].mT).float().add_(future).softmax(dim=-1)
+        outputs.append((dropout(shares, p).to(value.dtype) @ value[:, :, :end]).transpose(1, 2))
     return torch.cat(outputs, dim=1)
 
 

@@ -1,13 +1,10 @@
 """Which kernels a model runs: the Hub's only if they are asked for, and faster equals of two slow layers."""
 
-import math
-
-import torch
-from torch import Tensor, nn
+from torch import nn
 from transformers import PreTrainedModel
 from transformers.activations import NewGELUActivation
 
-from .. import devices
+from ..dropout import SparseDropout
 from ..errors import UserError
 
 
@@ -40,16 +37,3 @@ def use_faster_equals(model: nn.Module) -> None:
                 setattr(holder, name, nn.GELU(approximate="tanh"))
             elif type(part) is nn.Dropout and path.endswith("lora_dropout"):
                 setattr(holder, name, SparseDropout(part.p).train(part.training))
-
-
-class SparseDropout(nn.Dropout):
-    """Dropout that on a CPU draws only the places that it drops. A draw for each value is slow there."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        is_sparse = self.training and 0 < self.p < 0.5 and input.numel()
-        if not is_sparse or not devices.is_cpu(input.device) or torch.compiler.is_compiling():
-            return super().forward(input)
-        # With a Poisson number of draws, each place is hit with probability p, independently of the others.
-        count = torch.poisson(torch.tensor(-math.log1p(-self.p) * input.numel(), dtype=torch.float64))
-        places = torch.randint(2**62, (int(count),)) % input.numel()  # a narrow range would be drawn unevenly
-        return (input.flatten() * (1 / (1 - self.p))).index_fill_(0, places, 0).view_as(input)
