@@ -99,7 +99,7 @@ def _trl(run: Run) -> transformers.Trainer:
     adapter = peft.LoraConfig(
         task_type="CAUSAL_LM", r=16, lora_alpha=32, lora_dropout=dropout, target_modules="all-linear"
     )
-    settings = run.settings() | {"gradient_accumulation_steps": run.job.trl_accumulation}
+    settings: dict[str, Any] = run.settings() | {"gradient_accumulation_steps": run.job.trl_accumulation}
     settings["per_device_train_batch_size"] //= run.job.trl_accumulation
     trainer = trl.SFTTrainer(
         transformers.AutoModelForCausalLM.from_pretrained(run.job.model, **LOADING),

@@ -26,7 +26,7 @@ class Targets(NamedTuple):
         """Find them in labels that are on the host. A GPU would make the host wait for their number."""
         following = pad(labels[:, 1:], (0, 1), value=IGNORE).flatten()
         places = (following != IGNORE).nonzero()[:, 0]
-        return cls(*torch.stack([places, following[places]]).to(device, non_blocking=devices.is_gpu(device)))
+        return cls(*devices.move(torch.stack([places, following[places]]), device))
 
     def pick(self, values: Tensor) -> Tensor:
         return values.flatten(0, 1).index_select(0, self.places)

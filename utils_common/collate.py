@@ -129,7 +129,4 @@ def count_tokens(inputs: Inputs, padding: bool = False) -> int:
 
 
 def to_device(inputs: Inputs, device: torch.device) -> Inputs:
-    return {
-        name: value.to(device, non_blocking=devices.is_gpu(device)) if torch.is_tensor(value) else value
-        for name, value in inputs.items()
-    }
+    return {name: devices.move(one, device) if torch.is_tensor(one) else one for name, one in inputs.items()}

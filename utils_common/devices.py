@@ -24,6 +24,11 @@ def gpu() -> Any:
     return getattr(torch, GPU)
 
 
+def move(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Start a copy onto the device. The host does not wait for a GPU's."""
+    return tensor.to(device, non_blocking=is_gpu(device))
+
+
 def describe(device: torch.device) -> str:
     if is_gpu(device):
         return gpu().get_device_name(device)

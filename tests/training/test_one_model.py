@@ -8,6 +8,7 @@ import transformers
 
 from tests.helpers import tiny
 from tests.helpers.launch import history, results, script, slow, spawn, weight_gap
+from utils_common.training.passes import Layout
 
 pytestmark = pytest.mark.cpu
 PLAIN_SGD = "--optim sgd --max_grad_norm 0 --learning_rate 0.1 --logging_steps 1 --save_strategy no"
@@ -78,7 +79,7 @@ def watch_batches(folder, kind, own_loss):
     }
     length = {"max_steps": 6} if kind is tiny.Stream else {"num_train_epochs": 2}
     trainer = tiny.trainer(folder, trainer=parts, per_device_train_batch_size=6, **length)
-    trainer.passes.is_flat = False  # flat passes have less need to split
+    trainer.passes.layout = Layout.PADDED  # flat passes have less need to split
 
     def note(model, _, inputs):
         if trainer.is_in_train:  # and no probe's pass

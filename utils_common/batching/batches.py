@@ -27,6 +27,7 @@ class PassCosts:
     busy_tokens: int = 0  # an evaluation batch of this size keeps the device busy
     max_tokens: float = float("inf")  # larger passes take more memory and are no faster
     is_flat: bool = False  # then only attention sees the padding
+    groups_by_prefix: bool = False  # rows that begin alike go together, as their prefix is held once
 
     @property
     def padding_cost(self) -> float:
@@ -35,15 +36,12 @@ class PassCosts:
     def tokens(self, widths: np.ndarray, shared: np.ndarray) -> np.ndarray:
         """For each number of these rows, the work of a pass. Each shares some with the row before it."""
         real = (widths - shared).cumsum() + shared[0]
-        return real + self.padding_cost * (
-            np.arange(1, len(widths) + 1) * np.maximum.accumulate(widths) - real
-        )
+        places = np.arange(1, len(widths) + 1) * np.maximum.accumulate(widths)
+        return real + self.padding_cost * (places - real)
 
     def rows_that_fit(self, widths: np.ndarray, shared: np.ndarray, tokens: float | None = None) -> int:
-        prefix = shared[1] if len(shared) > 1 else 0
-        room = (
-            tokens or self.max_tokens
-        ) + 2 * prefix  # a long one must leave room for the rows that share it
+        # A long prefix must leave room for the rows that share it.
+        room = (tokens or self.max_tokens) + 2 * (shared[1] if len(shared) > 1 else 0)
         return max(1, int((self.tokens(widths, shared) <= room).sum()))
 
 
@@ -66,11 +64,8 @@ def _in_order(lengths: Lengths, ids: Ids | None) -> tuple[list[int], np.ndarray,
     """The order that passes are cut from, and in it each row's length and what it shares with the last."""
     order = longest_first(lengths) if ids is None else prefixes.in_families(ids)
     widths = np.asarray(lengths, dtype=int)[order]
-    return (
-        order,
-        widths,
-        0 * widths if ids is None else prefixes.shared_with_previous([ids[n] for n in order]),
-    )
+    shared = 0 * widths if ids is None else prefixes.shared_with_previous([ids[n] for n in order])
+    return order, widths, shared
 
 
 def split_step(

@@ -42,7 +42,7 @@ class Plan(NamedTuple):
         return self.padded(flat.transpose(1, 2)).transpose(1, 2)
 
     def to(self, device: torch.device) -> "Plan":
-        real, rows = (one.to(device, non_blocking=devices.is_gpu(device)) for one in (self.real, self.rows))
+        real, rows = devices.move(self.real, device), devices.move(self.rows, device)
         return self._replace(real=real, rows=rows, tails=self.tails and self.tails.to(device))
 
 
@@ -51,7 +51,7 @@ def plan_for(mask: Tensor, ids: Tensor | None = None, least_saving: int = 1) -> 
 
     None where it would leave out too few places, or the mask tells more than what is padding.
     """
-    if mask.ndim != 2:
+    if mask.ndim != 2 or mask.numel() <= least_saving:
         return None
     is_real, places = mask.flatten() != 0, torch.arange(mask.numel())
     first = places if ids is None else torch.from_numpy(prefixes.first_places(ids.numpy(), mask.numpy() != 0))

@@ -2,9 +2,9 @@
 
 import math
 import os
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
 from itertools import chain, count, islice, pairwise
 from typing import NamedTuple
 
@@ -13,13 +13,14 @@ import torch
 
 from .. import devices
 from ..arguments import TrainingArguments
-from ..collate import Inputs, trim, widen
+from ..collate import Inputs
 from ..data import rows
 from ..data.rows import Rows
 from ..distributed import ranks, signals
 from ..errors import UserError
 from . import batches
 from .batches import Lengths
+from .maker import Batch, Maker, Order
 from .streams import Mark, ResumableStream, reseed
 
 STREAM_SORT_BATCHES = 64  # how many batches of an evaluation stream are sorted at a time
@@ -35,24 +36,6 @@ class Position(NamedTuple):
     mark: Sequence[int]
 
 
-class Order(NamedTuple):
-    """One batch, as planned."""
-
-    numbers: list[int]
-    rows: list | None  # a stream's rows travel with the order
-    is_filler: bool  # a repeat that only keeps this rank in step
-    seed: tuple[int, ...]
-    digest: str = ""  # of all ranks' rows in this step of a stream
-
-
-class Batch(NamedTuple):
-    inputs: Inputs
-    numbers: list[int]
-    is_filler: bool
-    digest: str
-    is_usual: bool  # it has one of the buckets' shapes, if there are any
-
-
 class RunLength(NamedTuple):
     steps: int
     steps_an_epoch: int
@@ -60,49 +43,13 @@ class RunLength(NamedTuple):
     rows: int  # in all the steps
 
 
-@dataclass
-class Buckets:
-    """The shapes of batch that a compiled model should see."""
-
-    widths: Sequence[int]  # rising; a batch is padded up to the next one
-    rows: int
-    pad_token_id: int
-
-
-@dataclass
-class Maker(torch.utils.data.Dataset):
-    """Makes the batches that are ordered, in a worker if there are any."""
-
-    collator: Callable[[list], Mapping]
-    complete_row: Callable
-    per_token: Collection[str]
-    buckets: Buckets | None
-    trims: bool = False
-    dataset: Rows = None  # None for a stream
-
-    def __getitem__(self, orders: list[Order]) -> list[Batch]:
-        return [self._batch(order) for order in orders]
-
-    def collate(self, batch: list) -> Inputs:
-        inputs = dict(self.collator([self.complete_row(row) for row in batch]))
-        return trim(inputs, self.per_token) if self.trims else inputs
-
-    def _batch(self, order: Order) -> Batch:
-        reseed(*order.seed)  # for random augmentation or masking
-        inputs = self.collate(order.rows or rows.fetch(self.dataset, order.numbers))
-        is_usual = not self.buckets or len(order.numbers) == self.buckets.rows
-        if self.buckets and "attention_mask" in inputs and getattr(inputs.get("input_ids"), "ndim", 0) == 2:
-            wider = [width for width in self.buckets.widths if width >= inputs["input_ids"].shape[1]]
-            inputs = widen(inputs, self.per_token, wider[0], self.buckets.pad_token_id) if wider else inputs
-            is_usual &= bool(wider)
-        return Batch(inputs, order.numbers, order.is_filler, order.digest, is_usual)
-
-
 def _as_is(batches: list[Batch]) -> list[Batch]:
     return batches
 
 
 class Loader:
+    costs: batches.PassCosts | None
+
     def __init__(
         self, dataset: Rows, maker: Maker, args: TrainingArguments, can_share: Callable | None
     ) -> None:
@@ -112,7 +59,6 @@ class Loader:
         self.lengths = None if rows.is_stream(dataset) else rows.lengths(dataset)
         self.maker = replace(maker, dataset=None if self.lengths is None else dataset, trims=bool(can_share))
         self.seed = args.seed_for_data
-        self.groups_by_prefix: Callable[[], bool] = lambda: False  # a probe may yet have to decide it
 
     def _load(self, plan: Iterator[list[Order]]) -> Iterator[list[Batch]]:
         loader = torch.utils.data.DataLoader(
@@ -133,7 +79,7 @@ class Loader:
 
     def _ids(self, places: Sequence, lengths: Lengths) -> batches.Ids | None:
         """The tokens by which rows are grouped, if they are at hand. `places` has row numbers, or rows."""
-        if not self.groups_by_prefix() or not all(lengths):
+        if not (self.costs and self.costs.groups_by_prefix and all(lengths)):
             return None
         data, numbers = (places, range(len(places))) if self.lengths is None else (self.dataset, places)
         return rows.token_ids(data, numbers) if rows.has_plain_tokens(data[int(numbers[0])]) else None
@@ -261,16 +207,21 @@ class TrainLoader(Loader):
 class EvalLoader(Loader):
     """Yields this rank's share of batches that do not depend on the number of ranks."""
 
-    costs = batches.WHOLE_BATCHES
+    costs: batches.PassCosts = batches.WHOLE_BATCHES
     in_lockstep = False  # set under FSDP, where a rank that reads on alone would hang
     all_columns: Rows = None  # the data set as the user gave it
     rows_read = 0
     digest = ""
 
     def __len__(self) -> int:
+        return math.ceil(self._all_batches / ranks.world_size())
+
+    @cached_property
+    def _all_batches(self) -> int:
+        """Counting them takes a whole plan, and a callback may ask after each batch."""
         if self.lengths is None:
             raise TypeError("a stream's batches are not known in advance")
-        return math.ceil(len(list(self._stored_plan(self.lengths))) / ranks.world_size())
+        return sum(1 for _ in self._stored_plan(self.lengths))
 
     def __iter__(self) -> Iterator[Inputs]:
         return (batch.inputs for batch in self.batches() if not batch.is_filler)
@@ -286,11 +237,11 @@ class EvalLoader(Loader):
         return self._kept_apart(plan, places, hand=1)
 
     def _stored_plan(self, lengths: np.ndarray) -> Iterator[list[int]]:
-        at_a_time = PREFIX_SORT_ROWS if self.groups_by_prefix() else len(lengths)
-        for numbers in batches.chunks(range(len(lengths)), at_a_time):
-            yield from (
-                [numbers[place] for place in places] for places in self._plan(lengths[numbers], numbers)
-            )
+        at_a_time = PREFIX_SORT_ROWS if self.costs.groups_by_prefix else len(lengths) or 1
+        for first in range(0, len(lengths), at_a_time):
+            some = lengths[first : first + at_a_time]
+            for places in self._plan(some, range(first, first + len(some))):
+                yield [first + place for place in places]
 
     def _orders(self) -> Iterator[Order]:
         if self.lengths is not None:

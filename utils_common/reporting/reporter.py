@@ -9,6 +9,7 @@ from transformers import TrainerState
 from transformers.trainer_callback import CallbackHandler, TrainerCallback
 
 from ..arguments import TrainingArguments
+from ..console import log
 from ..devices import peak_memory_mb
 from .board import Board, tag_of
 
@@ -52,6 +53,12 @@ class Reporter:
             f"system/{phase}_tokens_per_second": tokens_a_second,
             f"system/{phase}_peak_memory_mb": peak_memory_mb(self.device),
         }
+
+
+def log_shared(phase: str, shared: int, tokens: int) -> None:
+    """Say how much work shared prefixes have saved, if it is 1% or more."""
+    if shared >= max(1, tokens / 100):
+        log.info(f"{phase}: shared prefixes saved {shared / tokens:.0%} of {tokens:,} tokens.")
 
 
 def logged_at_this_step(state: TrainerState) -> set[str]:

@@ -10,7 +10,8 @@ import torch
 from transformers import EvalPrediction
 
 from .. import console
-from ..batching.loaders import Batch, EvalLoader
+from ..batching.loaders import EvalLoader
+from ..batching.maker import Batch
 from ..collate import count_tokens
 from ..distributed import ranks
 from ..distributed.signals import Interrupted, StopRequest
@@ -31,7 +32,7 @@ def run(
         with passes.running(batch, is_training=False) as inputs:
             loss, per_row = records.to_host(predict(inputs))
         targets, tokens = count_targets(batch.inputs), count_tokens(batch.inputs)
-        return records.Record(batch.numbers, loss, targets, tokens, per_row)
+        return records.Record(batch.numbers, loss, targets, tokens, passes.shared, per_row)
 
     progress, mine = console.Progress(loader.args, phase, "inputs", loader.size), records.Store(passes.device)
     for batch in until_stopped(loader.batches(), stop):
@@ -40,7 +41,6 @@ def run(
             mine.add(made)
         progress.advance(len(batch.numbers) * ranks.world_size())
     progress.close()
-    passes.log_shared(phase, is_training=False)
     return records.merge(mine, loader.rows_read, loader.digest)
 
 

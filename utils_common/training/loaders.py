@@ -14,7 +14,8 @@ from transformers.trainer_utils import RemoveColumnsCollator
 from .. import anatomy, devices, lengths
 from ..arguments import TrainingArguments
 from ..batching import batches
-from ..batching.loaders import Buckets, EvalLoader, Maker, TrainLoader
+from ..batching.loaders import EvalLoader, TrainLoader
+from ..batching.maker import Buckets, Maker
 from ..collate import PER_TOKEN, PadCollator
 from ..data import rows
 from ..data.rows import Rows
@@ -22,7 +23,7 @@ from ..distributed import ranks
 from ..errors import UserError
 from ..storage import weights
 from .checkpointer import Parts
-from .passes import Passes
+from .passes import Layout, Passes
 from .probes import Traits
 
 USUAL_LENGTH = 1024  # for a stream of which nothing else is known
@@ -44,16 +45,14 @@ class Loaders:
         data, maker = self.prepare(dataset, self._buckets(dataset, is_training=True))
         loader = TrainLoader(data, maker, self.args, None if may_split is False else self._can_share)
         if may_split:
-            loader.costs = batches.WHOLE_BATCHES if in_one_pass else self._costs
-            loader.groups_by_prefix = self._groups_by_prefix
+            loader.costs = batches.WHOLE_BATCHES if in_one_pass else self.costs
         return loader
 
     def for_evaluation(self, dataset: Rows, validation: Rows, in_lockstep: bool) -> EvalLoader:
         # All that is evaluated shares the graphs of the validation data.
         usual = validation if self.passes.records_graphs and validation is not None else dataset
         loader = EvalLoader(*self.prepare(dataset, self._buckets(usual, False)), self.args, self._can_share)
-        loader.in_lockstep, loader.all_columns, loader.costs = in_lockstep, dataset, self._costs
-        loader.groups_by_prefix = self._groups_by_prefix
+        loader.in_lockstep, loader.all_columns, loader.costs = in_lockstep, dataset, self.costs
         return loader
 
     def prepare(self, dataset: Rows, buckets: Buckets | None = None) -> tuple[Rows, Maker]:
@@ -78,19 +77,18 @@ class Loaders:
             collator = RemoveColumnsCollator(collator, sorted(taken))
         return dataset, Maker(collator, self.complete_row, per_token, buckets)
 
-    def _groups_by_prefix(self) -> bool:
-        return self.passes.shares_prefixes and self.passes.sharing_saves_memory
-
     @property
     def _can_share(self) -> Callable[[list], bool] | None:
         return None if self.passes.traits == Traits() else self.passes.traits.can_share
 
     @property
-    def _costs(self) -> batches.PassCosts:
+    def costs(self) -> batches.PassCosts:
         if self.passes.is_compiled:  # each further size of batch would be a further graph
             return batches.WHOLE_BATCHES
         costs = batches.CPU if devices.is_cpu(self.args.device) else batches.GPU
-        return replace(costs, is_flat=self.passes.is_flat)
+        return replace(
+            costs, is_flat=self.passes.is_flat, groups_by_prefix=self.passes.layout is Layout.GROUPED
+        )
 
     def _buckets(self, dataset: Rows, is_training: bool) -> Buckets | None:
         """The shapes for a compiled model, if its rows may be padded on the right."""

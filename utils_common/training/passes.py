@@ -1,9 +1,9 @@
 """One batch's way into the model: onto the device, flat or padded, and through a CUDA graph or past it."""
 
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from enum import IntEnum
 
 import torch
 from torch import Tensor
@@ -11,10 +11,9 @@ from torch import Tensor
 from .. import anatomy, devices, memory, private
 from ..batching import flat
 from ..batching.batches import GRAPH_WIDTHS
-from ..batching.loaders import Batch
-from ..collate import Inputs, count_tokens, to_device
+from ..batching.maker import Batch
+from ..collate import Inputs, to_device
 from ..console import log
-from ..distributed import ranks
 from ..storage import weights
 from . import probes
 
@@ -27,40 +26,61 @@ def _tokens_to_share(inputs: Inputs) -> Tensor | None:
     return inputs.get("input_ids") if is_plain else None
 
 
+class Layout(IntEnum):
+    """How a batch's tokens go through the layers. Each builds on the last, and a probe must allow it."""
+
+    PADDED = 0
+    FLAT = 1  # real tokens only
+    SHARED = 2  # and a common prefix once
+    GROUPED = 3  # and that saves memory too, so rows that begin alike are put into larger passes
+
+
 class Passes:
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.is_compiled = self.records_graphs = self.is_flat = self.can_share = False
-        self.sharing_saves_memory = False  # as the loss's probe has seen; then a pass may hold more rows
+        self.is_compiled = self.records_graphs = False
+        self.layout = Layout.PADDED
         self.traits, self.couples_rows = probes.Traits(), False  # what probes say of the model and the loss
         self.least_saving = 1  # the places that a flat pass must leave out to pay for itself
+        self.shared = 0  # the tokens that the latest pass took from other rows
         self._recorded: dict[bool, set[torch.Size]] = {True: set(), False: set()}  # in training, and outside
         self._moved: list[tuple[Tensor, int | None, Tensor]] = []  # each with its version and its original
         self._planned: tuple[Tensor, flat.Plan] | None = None  # for the pass with this mask
-        self.shared = 0  # the tokens that the latest pass took from other rows
-        self._counts = {
-            True: Counter[str](),
-            False: Counter[str](),
-        }  # of those and of all, until they are logged
 
     def choose(self, model: torch.nn.Module, may_be_flat: bool, rows_are_independent: bool) -> None:
-        """Take flat passes where the loss allows them and the model's probe passes."""
+        """Take the leanest layout that the loss claims to allow, and that the model's probes pass."""
+        takes_any_rows = replace(self.traits, longest_short_row=None) == probes.Traits()
+        self.layout = Layout.PADDED
         # Each size of a flat pass would be a further graph.
-        may_be_flat &= (
-            replace(self.traits, longest_short_row=None) == probes.Traits() and not self.records_graphs
-        )
-        self.is_flat = may_be_flat and probes.try_flat_passes(model)
-        if self.is_flat and rows_are_independent and not self.is_compiled:
-            self.can_share = probes.shares_prefixes(model)
+        if may_be_flat and takes_any_rows and not self.records_graphs and probes.try_flat_passes(model):
+            may_share = rows_are_independent and not self.is_compiled
+            self.layout = Layout.SHARED if may_share and probes.shares_prefixes(model) else Layout.FLAT
         if not devices.is_cpu(self.device):
             if self.is_flat:
                 self.least_saving = flat.least_saving_on_a_gpu(weights.core(model))
             elif anatomy.has_grouped_queries(model):
                 probes.try_attention(model)
 
+    def check(self, trial: probes.LossTrial, batch_size: int, claims_plain_mean: bool) -> None:
+        """Settle the layout by what the loss does on a few rows of the data."""
+        if self.is_flat and not trial.takes_flat_passes():
+            self.layout = Layout.PADDED
+            log.info("Passes: padded after all, as this loss comes out differently on flat ones")
+        # Logits would take their memory for shared tokens too.
+        if self.shares_prefixes and self.shared and not trial.makes_logits:
+            self.layout = Layout.GROUPED
+        if trial.is_training and claims_plain_mean and self.traits.takes_batches:
+            self.couples_rows = trial.couples_rows(batch_size)
+        if self.couples_rows:
+            self.layout = min(self.layout, Layout.FLAT)
+
+    @property
+    def is_flat(self) -> bool:
+        return self.layout >= Layout.FLAT
+
     @property
     def shares_prefixes(self) -> bool:
-        return self.is_flat and self.can_share and not self.couples_rows
+        return self.layout >= Layout.SHARED
 
     def __str__(self) -> str:
         if not self.is_flat:
@@ -69,13 +89,6 @@ class Passes:
         if self.least_saving > 1:
             return f"flat{once} where that saves {self.least_saving:,} tokens, and otherwise padded"
         return f"flat, on real tokens only{once}"
-
-    def log_shared(self, phase: str, is_training: bool) -> None:
-        """Say how much of all ranks' work was saved since the last call. Every rank must make it."""
-        counts, self._counts[is_training] = sum(ranks.gather(self._counts[is_training]), Counter()), Counter()
-        shared, tokens = counts["shared"], counts["tokens"]
-        if shared >= max(1, tokens / 100):
-            log.info(f"{phase}: shared prefixes saved {shared / tokens:.0%} of {tokens:,} tokens.")
 
     @contextmanager
     def running(self, batch: Batch, is_training: bool) -> Iterator[Inputs]:
@@ -90,8 +103,6 @@ class Passes:
         may_share = not is_training or len(batch.inputs.get("input_ids", ())) == len(batch.numbers)
         with explaining, torch.compiler.set_stance("force_eager") if is_eager else nullcontext():
             yield self.move(batch.inputs, self.least_saving if self.is_flat else None, may_share)
-        if not batch.is_filler:
-            self._counts[is_training].update(shared=self.shared, tokens=count_tokens(batch.inputs))
 
     @staticmethod
     def _gets_a_graph(batch: Batch, recorded: set[torch.Size]) -> bool:

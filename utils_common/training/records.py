@@ -24,6 +24,7 @@ class Record(NamedTuple):
     loss: torch.Tensor | float | None  # the mean over `targets`
     targets: float
     tokens: int
+    shared: int  # of those, the ones that were taken from another row's prefix
     per_row: Tree  # each array has a line for each row
 
 
@@ -31,6 +32,7 @@ class Result(NamedTuple):
     rows: int
     loss: float | None
     tokens: int
+    shared: int
     per_row: Tree
 
 
@@ -112,7 +114,8 @@ def merge(mine: Store, rows: int, digest: str) -> Result:
         return whole
 
     per_row = _map_leaves(in_input_order, *(record.per_row for record in records))
-    return Result(rows, _mean_loss(records), sum(record.tokens for record in records), per_row)
+    tokens, shared = sum(record.tokens for record in records), sum(record.shared for record in records)
+    return Result(rows, _mean_loss(records), tokens, shared, per_row)
 
 
 def _mean_loss(records: list[Record]) -> float | None:

@@ -32,10 +32,10 @@ from ..reporting import card, hub, outputs
 from ..reporting.publisher import Publisher
 from ..reporting.reporter import Reporter, logged_at_this_step, without_predict_listeners
 from ..storage import checkpoints, weights
-from . import agreement, evaluation, losses, preparation, probes
+from . import losses, preparation, probes
 from .checkpointer import Checkpointer, Parts, best_step
 from .loaders import Loaders
-from .loop import job, saved, setup
+from .loop import job, saved, scoring, setup
 from .passes import Passes
 from .records import Tree
 
@@ -180,11 +180,9 @@ class Trainer(transformers.Trainer):
 
     def check_loss(self, trial: probes.LossTrial) -> None:
         """See on a few rows of the data whether what this Trainer says of its loss is true."""
-        if self.passes.is_flat and not trial.takes_flat_passes():
-            self.passes.is_flat = False
-            console.log.info("Passes: padded after all, as this loss comes out differently on flat ones")
-        if trial.is_training and self.claim("loss_is_plain_mean") and self.passes.traits.takes_batches:
-            self.passes.couples_rows = trial.couples_rows(self.args.per_device_train_batch_size)
+        self.passes.check(
+            trial, self.args.per_device_train_batch_size, bool(self.claim("loss_is_plain_mean"))
+        )
 
     def claim(self, name: str) -> bool | None:
         """What this Trainer says of its loss: `loss_is_plain_mean` or `takes_flat_passes`."""
@@ -296,56 +294,11 @@ class Trainer(transformers.Trainer):
         if not isinstance(dataloader, EvalLoader):
             raise UserError("The evaluation loaders cannot be replaced: change the data set or the collator.")
         loss_only = self.args.prediction_loss_only if prediction_loss_only is None else prediction_loss_only
-        self.callback_handler.eval_dataloader, model, started = dataloader, self.model, time.monotonic()
+        return scoring.evaluate(self, dataloader, description, loss_only, ignore_keys, metric_key_prefix)
 
-        def predict(inputs: Inputs) -> tuple:
-            wanted = "inputs" in self.args.include_for_metrics
-            main_input = inputs[getattr(model, "main_input_name", "input_ids")] if wanted else None
-            loss, logits, labels = self.prediction_step(
-                self.model_for(model, inputs), inputs, loss_only, ignore_keys=ignore_keys
-            )
-            if loss is not None:
-                losses.require_loss_func_was_used(self.compute_loss_func)
-            if logits is not None and self.preprocess_logits_for_metrics is not None:
-                logits = self.preprocess_logits_for_metrics(logits, labels)
-            self.notify("on_prediction_step")
-            return loss, (logits, labels, main_input)
-
-        with ranks.watched():
-            with self.evaluating(dataloader.all_columns, "evaluation data"):
-                given = self.passes, predict, self.targets_in
-                result = evaluation.run(dataloader, *given, description, self.stop)
-            predictions, labels, inputs = result.per_row
-            metrics = {} if result.loss is None else {"loss": result.loss}
-            if predictions is not None:
-                predictions, labels = self.post_process(dataloader.all_columns, predictions, labels)
-            metrics["samples"] = len(predictions) if isinstance(predictions, list) else result.rows
-            if predictions is not None and labels is not None and self.compute_metrics is not None:
-                scored = transformers.EvalPrediction(predictions, labels, inputs)
-                metrics |= evaluation.score(self.compute_metrics, scored)
-        self.reporter.count_evaluated(result.tokens, time.monotonic() - started)
-        prefix = f"{metric_key_prefix}_"
-        named = {prefix + key.removeprefix(prefix): value for key, value in metrics.items()}
-        return EvalLoopOutput(predictions, labels, named, int(metrics["samples"]))
-
-    @contextmanager
-    def evaluating(self, data: Rows, what: str) -> Iterator[None]:
+    def evaluating(self, data: Rows, what: str) -> AbstractContextManager[None]:
         """Get the model ready to run on `data` outside training, once the ranks agree on both."""
-        with ranks.watched():
-            if not self.is_in_train:  # training has compared the models, and keeps them alike
-                setup.agree_on_model(self)
-            agreement.on_data(data, what, self.args)
-            if not self.is_prepared:
-                preparation.prepare_for_evaluation(self.model, self.accelerator, self.is_fsdp_enabled)
-                self.is_prepared = True
-            if self.output.is_trained:
-                weights.share_buffers(self.model)
-            if callable(getattr(self.optimizer, "eval", None)):
-                self.optimizer.eval()  # schedule-free optimisers keep two sets of weights
-            casting = preparation.full_eval_precision(self.model.eval(), self.args, self.is_fsdp_enabled)
-            with nullcontext() if self.is_in_train else casting:
-                yield
-                weights.reshard(self.model)
+        return scoring.evaluating(self, data, what)
 
     def predict(
         self,

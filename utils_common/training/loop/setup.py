@@ -1,7 +1,7 @@
 """Getting a Trainer's model ready: the probes, compilation, the ranks' agreement, and DDP or FSDP."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, cast
 
 import torch
@@ -56,7 +56,7 @@ def adopt_model(trainer: "Trainer") -> None:
         elif isinstance(inner := weights.core(model), PreTrainedModel):
             passes.traits = probes.Traits(longest_short_row=anatomy.rope_switch(inner.config))
         passes.choose(
-            model, *(bool(trainer.claim(one)) for one in ("takes_flat_passes", "loss_is_plain_mean"))
+            model, bool(trainer.claim("takes_flat_passes")), bool(trainer.claim("loss_is_plain_mean"))
         )
     if args.torch_compile and not hasattr(model, private.COMPILED):
         model.compile(backend=args.torch_compile_backend, mode=args.torch_compile_mode)
@@ -72,9 +72,8 @@ def agree_on_model(trainer: "Trainer") -> str:
         passes.traits = ranks.gather(passes.traits)[0]
         if not trainer.is_prepared:
             _try_loss(trainer)
-        found = ranks.gather((passes.is_flat, passes.can_share, passes.sharing_saves_memory))
-        passes.is_flat, passes.can_share, passes.sharing_saves_memory = map(all, zip(*found, strict=True))
-        passes.couples_rows = ranks.gather(passes.couples_rows)[0]
+        layouts, couplings = zip(*ranks.gather((passes.layout, passes.couples_rows)), strict=True)
+        passes.layout, passes.couples_rows = min(layouts), any(couplings)
     return trainer.output.model_digest
 
 
@@ -88,22 +87,17 @@ def sample(trainer: "Trainer") -> tuple[list[dict], Callable[[list[dict]], Input
 
 def _try_loss(trainer: "Trainer") -> None:
     rows, collate = sample(trainer)
-    passes, head, widths = trainer.passes, anatomy.language_head(weights.core(trainer.model)), [0]
 
     def summed_loss(rows: list[dict], is_flat: bool) -> torch.Tensor:
-        inputs = passes.move(collate(rows), least_saving=1 if is_flat else None)
+        inputs = trainer.passes.move(collate(rows), least_saving=1 if is_flat else None)
         model = trainer.model_for(trainer.model, inputs)
         loss = trainer.compute_loss(model, inputs, num_items_in_batch=trainer.divisor(inputs))
-        passes.sharing_saves_memory |= passes.shared > 0
         return loss * trainer.count_targets(inputs)
 
     if rows:
         will_train = trainer.train_dataset is not None
-        watching = head and head.register_forward_hook(lambda _, __, out: widths.append(out.shape[-1]))
-        with watching or nullcontext(), trainer.probing():
+        with trainer.probing():
             trainer.check_loss(probes.LossTrial(trainer.model, summed_loss, rows, will_train))
-        if head and max(widths) >= len(head.weight):  # logits take their memory for shared tokens too
-            passes.sharing_saves_memory = False
 
 
 @contextmanager

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Collection
 from contextlib import nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
 import torch
 from transformers.trainer_callback import ExportableState, TrainerState
@@ -16,13 +16,15 @@ from transformers.trainer_utils import speed_metrics
 
 from ... import memory, private
 from ...arguments import TrainingArguments
-from ...batching.loaders import Batch, Position, TrainLoader
+from ...batching.loaders import Position, TrainLoader
+from ...batching.maker import Batch
 from ...batching.streams import reseed
 from ...collate import count_tokens
 from ...console import log
 from ...distributed import ranks
 from ...distributed.signals import Interrupted, StopRequest, exit_code
 from ...errors import UserError
+from ...reporting.reporter import log_shared
 from ..losses import require_loss_func_was_used
 from ..state import RunState
 from ..tally import ScaleWatch, Tally
@@ -63,7 +65,12 @@ class Loop:
     """One call of `Trainer.train`, on a model that is already prepared and, if need be, restored."""
 
     def __init__(
-        self, trainer: "Trainer", loader: TrainLoader, run: RunState, stop: StopRequest, ignore_keys: Any
+        self,
+        trainer: "Trainer",
+        loader: TrainLoader,
+        run: RunState,
+        stop: StopRequest,
+        ignore_keys: list[str] | None,
     ) -> None:
         self.trainer, self.loader, self.run = trainer, loader, run
         self.stop, self.ignore_keys = stop, ignore_keys
@@ -71,6 +78,7 @@ class Loop:
         self.model = trainer.model_wrapped
         self.flops_a_token = FLOPS_A_WEIGHT * get_model_param_count(trainer.model)
         self.length = loader.run_length()
+        self.tokens = self.shared = 0  # all ranks' tokens, and those that this rank took from a shared prefix
         self.tally, scaler = Tally(), trainer.accelerator.scaler
         self.scale = ScaleWatch(scaler, self.state.max_steps) if scaler else None
 
@@ -93,7 +101,7 @@ class Loop:
             self._train_epoch(epoch)
         if number := max(ranks.gather(self.stop.signal)):  # it came during the last step
             self._save_and_exit(number)
-        trainer.passes.log_shared("Training", is_training=True)
+        log_shared("Training", sum(ranks.gather(self.shared)), self.tokens)
 
         steps = state.global_step - run.uncounted_steps
         rows = self.length.rows * steps / state.max_steps
@@ -144,6 +152,7 @@ class Loop:
             batch_loss = self._backward(batch, own_targets, share, last=batch is batches[-1])
             if share:
                 loss += batch_loss
+            self.shared += 0 if batch.is_filler else trainer.passes.shared
 
         limit = args.max_grad_norm if args.max_grad_norm > 0 else math.inf
         grad_norm = ranks.whole(trainer.accelerator.clip_grad_norm_(self.model.parameters(), limit))
@@ -159,6 +168,7 @@ class Loop:
 
         state.global_step += 1
         state.total_flos += float(self.flops_a_token * all_tokens)
+        self.tokens += all_tokens
         trainer.reporter.count_trained(all_tokens)
         self.tally.add(state.global_step, loss, grad_norm)
         if self.tally.is_due():

@@ -3,12 +3,15 @@
 import copy
 import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
+from ... import anatomy
 from ...batching.streams import ResumableStream
 from ...data import rows
 from ...storage import weights
@@ -45,16 +48,26 @@ class LossTrial:
     sample: list[dict]
     is_training: bool
     tolerance: float = TOLERANCE
+    makes_logits: bool = False  # whether a language model's head has run on the whole vocabulary
 
     @torch.no_grad()
     def loss(self, batch: list[dict], is_flat: bool = False, seed: int = 0) -> float:
         """Compute a summed loss with no dropout and the least rounding. It is NaN if that fails."""
         with probing(self.model), torch.compiler.set_stance("force_eager"), failure_means_no():  # noqa: SIM117
-            with least_rounding(weights.core(self.model)) as self.tolerance:
+            with least_rounding(weights.core(self.model)) as self.tolerance, self._watching_the_head():
                 self.model.training = self.is_training  # for a loss that asks; the layers stay as they are
                 torch.manual_seed(seed)
                 return float(self.summed_loss(batch, is_flat))
         return math.nan
+
+    def _watching_the_head(self) -> AbstractContextManager | RemovableHandle:
+        if (head := anatomy.language_head(weights.core(self.model))) is None:
+            return nullcontext()
+
+        def note(_: nn.Module, given: tuple, output: Tensor) -> None:
+            self.makes_logits |= output.shape[-1] >= len(head.weight)
+
+        return head.register_forward_hook(note)
 
     def agree(self, first: float, second: float) -> bool:
         return math.isclose(first, second, rel_tol=self.tolerance, abs_tol=1e-6)
