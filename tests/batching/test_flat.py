@@ -6,7 +6,7 @@ import transformers
 
 from tests.helpers import plain, tiny, zoo
 from tests.helpers.launch import alone, edited, script, slow, weight_gap
-from utils_common import PadCollator, Trainer
+from utils_common import PadCollator, Trainer, TrainingArguments
 from utils_common.batching import attention, batches, flat
 from utils_common.dropout import dropout
 from utils_common.training import probes
@@ -116,6 +116,29 @@ def test_an_edited_loss_that_they_would_change_keeps_padded_passes(flags, tmp_pa
     assert "padded after all" in script(mine, f"{command}/mine").ok().log
     script(edited(mine, tmp_path / "off.py", "passes = True", "passes = False"), f"{command}/off").ok()
     assert weight_gap(tmp_path / "mine", tmp_path / "off") == 0
+
+
+def losses_of_two_trainings(folder):
+    class Mine(Trainer):
+        loss_is_plain_mean = takes_flat_passes = True
+
+        def compute_loss(self, model, inputs, **_):
+            """It looks inside the layers, where a flat pass has only one row."""
+            seen = []
+            with flat.layers_of(model)[0].output.register_forward_hook(lambda _, __, out: seen.append(out)):
+                model(**self.model_inputs(inputs))
+            return seen[0][:, 0, 0].mean()
+
+    args = TrainingArguments(str(folder), max_steps=1, save_strategy="no", use_cpu=True)
+    trainer = Mine(
+        args=args, model_init=lambda: tiny.bert(), data_collator=PadCollator(0), train_dataset=tiny.rows(8)
+    )
+    return [(trainer.train().training_loss, trainer.passes.is_flat) for _ in range(2)]
+
+
+def test_the_loss_is_probed_again_with_each_new_model(tmp_path):
+    first, second = alone(losses_of_two_trainings, tmp_path)
+    assert first == second and not first[1]
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "llama", "bert"])

@@ -70,6 +70,7 @@ def training(trainer: "Trainer", resume: str | bool | None, ignore_keys: list[st
             transformers.set_seed(args.seed)
             trainer.model = trainer.model_wrapped = trainer.call_model_init()
             trainer.optimizer = trainer.lr_scheduler = None
+            trainer.is_prepared = False
             if trainer.place_model_on_device:
                 trainer.model.to(args.device)
             setup.adopt_model(trainer)
