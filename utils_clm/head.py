@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, linear, pad
 
-from utils_common import devices, private
+from utils_common import UserError, devices, private
 from utils_common.collate import IGNORE
 
 # A slice has so many positions and, on a CPU, so many tokens of the vocabulary at a time. Such a block
@@ -111,14 +111,18 @@ class SummedLoss(torch.autograd.Function):
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, shares: Tensor
     ) -> Tensor:
         """`shares` weighs each position, and is 0 where there is no target."""
-        of_hidden, of_weight, of_bias = grads = [
+        of_hidden, of_weight, of_bias, _, of_shares = grads = [
             torch.zeros_like(tensor, dtype=torch.float32) if needed and tensor is not None else None
-            for tensor, needed in zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
+            for tensor, needed in zip(
+                (hidden, weight, bias, targets, shares), ctx.needs_input_grad, strict=True
+            )
         ]
         total = hidden.new_zeros((), dtype=torch.float32)
         for part, found in _slices(hidden, weight, bias, targets.clamp(min=0), is_training=True):
             share = shares[part, None]
             total += (found.losses * share).sum()
+            if of_shares is not None:
+                of_shares[part] = found.losses[:, 0]
             weighted = hidden[part] if of_weight is None else hidden[part] * share
             while found.slopes:  # each is freed once it is used
                 tokens, slope = found.slopes.pop()
@@ -133,8 +137,13 @@ class SummedLoss(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *outer: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise UserError(
+                "next_token_loss has no second derivative, which create_graph=True asks for. Compute this "
+                "loss from the logits of model(**self.model_inputs(inputs))."
+            )
         scaled = Tensor.mul if private.keeps_graph() else Tensor.mul_  # the weight's gradient is large
-        return *(None if grad is None else scaled(grad, outer[0]) for grad in ctx.saved_tensors), None, None
+        return tuple(None if grad is None else scaled(grad, outer[0]) for grad in ctx.saved_tensors)
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:

@@ -14,6 +14,7 @@ from tests.helpers.launch import INPUTS, SAMPLES, read, results, script, slow, s
 from utils_clm import head as sliced
 from utils_clm.corpus import PIECE_CHARACTERS, Corpus
 from utils_clm.packing import pack
+from utils_common import UserError
 from utils_common.data.csv_files import Layout
 from utils_common.data.sources import file_source
 from utils_common.data.text_files import BadRows
@@ -197,6 +198,21 @@ def test_the_sliced_loss_has_the_plain_gradient(monkeypatch, either_way):
             torch.autograd.grad(one / 3, inputs, retain_graph=is_kept) for one in (loss, plain)
         )
         torch.testing.assert_close(found, expected)
+
+
+def test_weights_of_the_tokens_may_be_trained(either_way):
+    torch.manual_seed(0)
+    hidden, weight, shares = torch.randn(6, 5), torch.randn(7, 5), torch.rand(6, requires_grad=True)
+    losses = torch.nn.functional.cross_entropy(hidden @ weight.T, torch.arange(6), reduction="none")
+    (sliced.SummedLoss.apply(hidden, weight, None, torch.arange(6), shares) / 3).backward()
+    torch.testing.assert_close(shares.grad, losses / 3)
+
+
+def test_a_second_derivative_of_the_sliced_loss_is_refused():
+    hidden = torch.randn(6, 5, requires_grad=True)
+    loss = sliced.SummedLoss.apply(hidden, torch.randn(7, 5), None, torch.arange(6), torch.ones(6))
+    with pytest.raises(UserError, match="create_graph"):
+        torch.autograd.grad(loss, hidden, create_graph=True)
 
 
 def test_sliced_scores_equal_those_of_full_logits(monkeypatch, either_way):
