@@ -1,5 +1,7 @@
 """Flat passes change no result, keep padding out of the layers, and are refused where rows would mix."""
 
+import types
+
 import pytest
 import torch
 import transformers
@@ -116,6 +118,15 @@ def test_an_edited_loss_that_they_would_change_keeps_padded_passes(flags, tmp_pa
     assert "padded after all" in script(mine, f"{command}/mine").ok().log
     script(edited(mine, tmp_path / "off.py", "passes = True", "passes = False"), f"{command}/off").ok()
     assert weight_gap(tmp_path / "mine", tmp_path / "off") == 0
+
+
+def test_attention_under_dropout_keeps_float32_inside_as_torchs_does():
+    torch.manual_seed(0)
+    layer, parts = types.SimpleNamespace(is_causal=True), (5 * torch.randn(3, 1, 2, 200, 16)).bfloat16()
+    exact = torch.nn.functional.scaled_dot_product_attention(*parts.double(), is_causal=True).transpose(1, 2)
+    with torch.autocast("cpu", torch.bfloat16):
+        found, _ = attention._attention(None, layer, *parts, None, dropout=1e-30)
+    torch.testing.assert_close(found, exact.bfloat16(), atol=1e-3, rtol=1e-2)
 
 
 def losses_of_two_trainings(folder):

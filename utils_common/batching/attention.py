@@ -43,7 +43,7 @@ def _attention(
 ) -> tuple[Tensor, None]:
     def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
         if mask is None and query.shape[2] > QUERIES_AT_A_TIME and _scores_all_pairs(module, query, keywords):
-            return _in_steps(query, key, value, keywords.get("scaling"), keywords["dropout"])
+            return _in_steps(query, key, value, keywords.get("scaling"), keywords["dropout"]).to(value.dtype)
         # Under a mask, transformers repeats the heads itself.
         if takes_groups and not takes_groups(query) and use_gqa_in_sdpa(mask, key, value):
             key, value = (repeat_kv(part, query.shape[1] // part.shape[1]) for part in (key, value))
@@ -70,15 +70,16 @@ def _scores_all_pairs(module: nn.Module, query: Tensor, keywords: dict) -> bool:
     return bool(is_causal and is_plain and keywords.get("dropout") and devices.is_cpu(query.device))
 
 
+@torch.autocast("cpu", enabled=False)  # torch's own kernel for this works in float32 too
 def _in_steps(query: Tensor, key: Tensor, value: Tensor, scaling: float | None, p: float) -> Tensor:
     """Attend a few queries at a time, each only to the keys up to the last of them, under dropout."""
-    key, value = (repeat_kv(part, query.shape[1] // part.shape[1]) for part in (key, value))
+    key, value = (repeat_kv(part.float(), query.shape[1] // part.shape[1]) for part in (key, value))
     outputs, end = [], 0
-    for some in (query * (scaling or query.shape[3] ** -0.5)).split(QUERIES_AT_A_TIME, dim=2):
+    for some in (query.float() * (scaling or query.shape[3] ** -0.5)).split(QUERIES_AT_A_TIME, dim=2):
         end += some.shape[2]
         future = torch.where(_causal_mask(some.shape[2], end, query.device), 0.0, -torch.inf)
-        shares = (some @ key[:, :, :end].mT).float().add_(future).softmax(dim=-1)
-        outputs.append((dropout(shares, p).to(value.dtype) @ value[:, :, :end]).transpose(1, 2))
+        shares = (some @ key[:, :, :end].mT).add_(future).softmax(dim=-1)
+        outputs.append((dropout(shares, p) @ value[:, :, :end]).transpose(1, 2))
     return torch.cat(outputs, dim=1)
 
 
