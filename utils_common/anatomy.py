@@ -1,6 +1,7 @@
 """The parts of a transformers model, found by looking at it and not by its name."""
 
 import copy
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -97,6 +98,14 @@ def rope_switch(config: PreTrainedConfig) -> int | None:
         one["original_max_position_embeddings"] for one in kinds if one.get("rope_type") == "longrope"
     )
     return min(switches, default=None)
+
+
+def widest_padded_batch(config: PreTrainedConfig) -> float:
+    """The width, in generation, past which a row's neighbours would change it."""
+    text = config.get_text_config()
+    # From this column on, Llama 4 scales a query, whatever its position in its own row.
+    tuned_from = text.floor_scale - 1 if getattr(text, "attn_temperature_tuning", False) else math.inf
+    return min(rope_switch(config) or math.inf, tuned_from)
 
 
 def label_names(model: nn.Module) -> list[str]:

@@ -5,8 +5,9 @@ from collections import Counter
 import peft
 import pytest
 import torch
+from transformers import AutoConfig
 
-from tests.helpers import pretend, zoo
+from tests.helpers import pretend, tiny, zoo
 from tests.helpers.launch import alone
 from tools.pretend_gpu import KIND
 from utils_common.training import decoding, probes
@@ -78,6 +79,35 @@ def test_batches_fill_a_budget_of_tokens_unless_their_size_is_set(tmp_path):
     assert alone(sizes_of_batches, tmp_path, {"per_device_eval_batch_size": 20}) == [20, 20, 17]
 
 
+def texts_together_and_alone(folder, kind, config, settings):
+    from utils_common import TrainingArguments
+    from utils_common.training.generation import Generator
+
+    torch.manual_seed(0)
+    sizes = tiny.SIZE | {"vocab_size": 400, "initializer_range": 0.3, "num_key_value_heads": 1, "head_dim": 8}
+    model = zoo.HEADS["clm"].from_config(AutoConfig.for_model(kind, **sizes | config)).eval()
+    model.generation_config.update(**settings)
+    args, ways = TrainingArguments(str(folder), use_cpu=True), probes.ways_to_generate(model, None)
+    generator = Generator(args, zoo.tokenizer("llama"), MOST, [], ways, is_sharded=False)
+    return generator.run(model, PROMPTS, None), [generator.run(model, [ids], None)[0] for ids in PROMPTS]
+
+
+TUNED = {"floor_scale": 16, "attn_scale": 5.0, "no_rope_layer_interval": 1, "moe_layers": []}
+
+
+@pytest.mark.parametrize(
+    ("kind", "config", "settings"),
+    [
+        ("llama4_text", TUNED | {"intermediate_size_mlp": 32}, {}),  # it scales queries by their column
+        ("llama", {}, {"return_dict_in_generate": True}),
+        ("llama", {}, {"do_sample": True, "num_return_sequences": 2}),
+    ],
+)
+def test_a_models_own_settings_leave_each_text_as_it_is_alone(tmp_path, kind, config, settings):
+    together, each = alone(texts_together_and_alone, tmp_path, kind, config, settings)
+    assert together == each
+
+
 def generations_on(device):
     model = model_of("mistral").to(device)
     assert probes.try_flat_passes(model)
@@ -104,6 +134,8 @@ def configured(**settings):
     [
         configured(guidance_scale=1.5),
         configured(prefill_chunk_size=16),
+        configured(min_length=24),
+        configured(no_repeat_ngram_size=2, sequence_bias=[[[10], 30.0]]),
         adapted(
             peft.LoraConfig(task_type="CAUSAL_LM", alora_invocation_tokens=[12], init_lora_weights=False)
         ),

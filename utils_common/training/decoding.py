@@ -19,6 +19,9 @@ from ..storage import weights
 
 DROP_SHARE = 1 / 8  # of the rows must have finished, because dropping them copies the cache
 SPARE_TOKENS = 64  # the room that a full cache gets
+# Whatever the model's own generation config says.
+GREEDY = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1}
+GREEDY |= {"use_cache": True, "return_dict_in_generate": False}
 
 
 class Ways(NamedTuple):
@@ -53,7 +56,7 @@ def generate(
             input_ids=ids.to(device),
             attention_mask=mask.to(device),
             stopping_criteria=StoppingCriteriaList([rows.which_ended]),  # type: ignore[list-item]
-            **{"do_sample": False, "num_beams": 1, "use_cache": True} | options,
+            **GREEDY | options,
         )
 
 

@@ -55,9 +55,8 @@ class Generator:
     def _plan(self, model: Any, lengths: list[int], positions: float) -> list[list[int]]:
         """Batches of the longest prompts first. Unless their size is set, they fill a budget of tokens."""
         pads, order, plan = all(ranks.gather(self.ways.pads)), batches.longest_first(lengths), []
-        # A row that may reach the model's last position has a limit of its own, and so goes alone. So does
-        # one that would change the others' rotations.
-        longest = min(positions, anatomy.rope_switch(model.config) or math.inf)
+        # A row that may reach the model's last position has a limit of its own, and so goes alone.
+        longest = min(positions, anatomy.widest_padded_batch(model.config))
         # Without that argument, a model makes logits for each token of the prompts.
         grows = (
             self.args.eval_batches_grow and "logits_to_keep" in inspect.signature(model.forward).parameters

@@ -30,6 +30,8 @@ def sees_the_future(model: nn.Module) -> bool:
 def ways_to_generate(model: nn.Module, least_saving: int | None) -> Ways:
     """The leanest ways in which a short prompt comes out as it does alone, beside a long one that ends."""
     inner = weights.core(model)
+    if inner.generation_config.min_length or inner.generation_config.no_repeat_ngram_size:
+        return Ways()  # these rules would count the padding among a row's tokens
     long = made_up_row(inner)[0].tolist()
     short = long[:2] + long[: LENGTH - PADDING - 2]
 
