@@ -111,11 +111,10 @@ class SummedLoss(torch.autograd.Function):
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, shares: Tensor
     ) -> Tensor:
         """`shares` weighs each position, and is 0 where there is no target."""
+        given = hidden, weight, bias, targets, shares
         of_hidden, of_weight, of_bias, _, of_shares = grads = [
             torch.zeros_like(tensor, dtype=torch.float32) if needed and tensor is not None else None
-            for tensor, needed in zip(
-                (hidden, weight, bias, targets, shares), ctx.needs_input_grad, strict=True
-            )
+            for tensor, needed in zip(given, ctx.needs_input_grad, strict=True)
         ]
         total = hidden.new_zeros((), dtype=torch.float32)
         for part, found in _slices(hidden, weight, bias, targets.clamp(min=0), is_training=True):

@@ -59,6 +59,7 @@ def test_the_cache_is_copied_only_when_it_is_full(monkeypatch):
     keys.clear()
     decoding.generate(model, PROMPTS, model.device, ways, lambda _: False, **lengths)
     assert list(Counter(one.data_ptr() for one in keys).values()) == [5, 5, 2]
+    assert keys[-1].untyped_storage().nbytes() == keys[-1].nbytes  # no room is kept past the last token
 
 
 def sizes_of_batches(folder, settings):

@@ -3,7 +3,7 @@
 `generate` keeps its whole batch, so its rules for lengths and repeats hold. Only the model sees less.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
@@ -38,6 +38,7 @@ def generate(
     device: torch.device,
     ways: Ways,
     has_ended: Callable[[Tensor], bool],
+    max_new_tokens: int,
     **options: Any,
 ) -> Any:
     """Generate greedily. `has_ended` is asked of each row's new tokens. Returns what `generate` does."""
@@ -45,7 +46,7 @@ def generate(
     # A row is padded with its own first token, which a repetition penalty has counted anyway.
     ids = torch.tensor([prompt[:1] * (width - len(prompt)) + prompt for prompt in prompts])
     mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts])
-    rows = _Rows(len(prompts), width, has_ended)
+    rows = _Rows(len(prompts), width, max_new_tokens, has_ended)
     with ExitStack() as hooks:
         if ways.least_saving and (plan := flat.plan_for(mask, ids, ways.least_saving)):
             hooks.enter_context(_flat_prompts(inner, plan.to(device)))
@@ -56,6 +57,7 @@ def generate(
             input_ids=ids.to(device),
             attention_mask=mask.to(device),
             stopping_criteria=StoppingCriteriaList([rows.which_ended]),  # type: ignore[list-item]
+            max_new_tokens=max_new_tokens,
             **GREEDY | options,
         )
 
@@ -88,7 +90,10 @@ def _flat_prompts(model: nn.Module, plan: flat.Plan) -> ExitStack:
 class _RoomyLayer(DynamicLayer):
     """One layer's cache, with room for further tokens. A `DynamicLayer` is copied whole for each."""
 
-    rooms: Sequence[Tensor] = ()  # for the keys and for the values
+    def __init__(self, most: int) -> None:
+        super().__init__()
+        self.most = most  # of the tokens that a row will have here
+        self.rooms: list[Tensor] = []  # for the keys and for the values
 
     def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         start = self.get_seq_length()
@@ -96,9 +101,8 @@ class _RoomyLayer(DynamicLayer):
         if self.rooms and end <= self.rooms[0].shape[2]:
             self.rooms[0][:, :, start:end], self.rooms[1][:, :, start:end] = key_states, value_states
         else:
-            self.rooms = [
-                pad(one, (0, 0, 0, SPARE_TOKENS)) for one in super().update(key_states, value_states)
-            ]
+            spare = max(0, min(SPARE_TOKENS, self.most - end))
+            self.rooms = [pad(one, (0, 0, 0, spare)) for one in super().update(key_states, value_states)]
         return self._hold(end)
 
     def batch_select_indices(self, indices: Tensor) -> None:
@@ -111,16 +115,16 @@ class _RoomyLayer(DynamicLayer):
         return self.keys, self.values
 
 
-def _give_room(cache: Cache) -> None:
+def _give_room(cache: Cache, most: int) -> None:
     if not cache.offloading:  # which moves the keys and would leave their room behind
-        cache.layers = [_RoomyLayer() if type(layer) is DynamicLayer else layer for layer in cache.layers]
+        cache.layers = [_RoomyLayer(most) if type(one) is DynamicLayer else one for one in cache.layers]
 
 
 class _Rows:
     """Which rows of a batch have ended, and which the model and its cache still hold."""
 
-    def __init__(self, count: int, width: int, has_ended: Callable[[Tensor], bool]) -> None:
-        self.width, self.has_ended = width, has_ended
+    def __init__(self, count: int, width: int, new_tokens: int, has_ended: Callable[[Tensor], bool]) -> None:
+        self.width, self.new_tokens, self.has_ended = width, new_tokens, has_ended
         self.ended, self.held = [False] * count, list(range(count))
         self.cache: Cache | None = None  # that of the first pass
         self.is_narrowed = False  # whether the present pass is
@@ -134,7 +138,7 @@ class _Rows:
         cache, self.is_narrowed = _cache_in(keywords), False
         if self.cache is None and cache is not None:
             self.cache = cache
-            _give_room(cache)
+            _give_room(cache, self.width + self.new_tokens - 1)  # the last is never fed back
         if cache is None or cache is not self.cache:  # a logits processor's own pass, as for guidance
             return arguments, keywords
         going = [place for place, row in enumerate(self.held) if not self.ended[row]]

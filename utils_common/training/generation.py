@@ -80,9 +80,9 @@ class Generator:
             tail = decode_answer(tokenizer, last, ())[0] if self.ends else ""
             return last[-1] in stops or any(end in tail for end in self.ends)
 
-        options = {"max_new_tokens": min(self.most, positions - width), "pad_token_id": next(iter(stops), 0)}
-        options["synced_gpus"] = self.is_sharded
-        rows, texts = decoding.generate(model, prompts, self.args.device, self.ways, has_ended, **options), []
+        most, texts = int(min(self.most, positions - width)), []
+        options = {"pad_token_id": next(iter(stops), 0), "synced_gpus": self.is_sharded}
+        rows = decoding.generate(model, prompts, self.args.device, self.ways, has_ended, most, **options)
         for row in rows[:, width:].tolist():
             text, has_stopped = decode_answer(tokenizer, row, stops)
             end = min((text.index(end) for end in self.ends if end in text), default=None)

@@ -86,9 +86,8 @@ class Loaders:
         if self.passes.is_compiled:  # each further size of batch would be a further graph
             return batches.WHOLE_BATCHES
         costs = batches.CPU if devices.is_cpu(self.args.device) else batches.GPU
-        return replace(
-            costs, is_flat=self.passes.is_flat, groups_by_prefix=self.passes.layout is Layout.GROUPED
-        )
+        is_grouped = self.passes.layout is Layout.GROUPED
+        return replace(costs, is_flat=self.passes.is_flat, groups_by_prefix=is_grouped)
 
     def _buckets(self, dataset: Rows, is_training: bool) -> Buckets | None:
         """The shapes for a compiled model, if its rows may be padded on the right."""
