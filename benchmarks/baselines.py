@@ -95,13 +95,27 @@ def _trl(run: Run) -> transformers.Trainer:
     import peft
     import trl
 
+    class TokenMean(trl.SFTTrainer):
+        """It reports the mean over all tokens, as we do. Its own `eval_loss` is a mean of batches' means."""
+
+        nats = targets = 0.0
+
+        def prediction_step(self, model: Any, inputs: dict, *others: Any, **keywords: Any) -> tuple:
+            targets = int((inputs["labels"][:, 1:] >= 0).sum())
+            loss, logits, labels = super().prediction_step(model, inputs, *others, **keywords)
+            self.nats, self.targets = self.nats + loss * targets, self.targets + targets
+            return loss, logits, labels
+
+        def evaluate(self, *others: Any, **keywords: Any) -> dict[str, float]:
+            return super().evaluate(*others, **keywords) | {"eval_loss": float(self.nats / self.targets)}
+
     dataset, dropout = datasets.Dataset.from_list(_read(run)), 0.05 if run.dropout else 0
     adapter = peft.LoraConfig(
         task_type="CAUSAL_LM", r=16, lora_alpha=32, lora_dropout=dropout, target_modules="all-linear"
     )
     settings: dict[str, Any] = run.settings() | {"gradient_accumulation_steps": run.job.trl_accumulation}
     settings["per_device_train_batch_size"] //= run.job.trl_accumulation
-    trainer = trl.SFTTrainer(
+    trainer = TokenMean(
         transformers.AutoModelForCausalLM.from_pretrained(run.job.model, **LOADING),
         trl.SFTConfig(**settings, gradient_checkpointing=False, use_cpu=not torch.cuda.is_available()),
         train_dataset=dataset,
