@@ -21,7 +21,7 @@ fi
 
 case "${1:-}" in
   "") exec .venv/bin/python -m tools.demo ;;
-  test) exec .venv/bin/python -m pytest --numprocesses 3 --dist worksteal "${@:2}" ;;
+  test) exec .venv/bin/python -m pytest --numprocesses 3 "${@:2}" ;;
   smoke) exec .venv/bin/python -m pytest tests/test_smoke.py -m smoke --quiet --smoke-table \
     --junitxml outputs/smoke.xml "${@:2}" ;;
 esac
