@@ -8,6 +8,7 @@ from torch.nn.functional import cross_entropy
 from tests.examples.test_copies import ONE_STEP, TEXTS, WEIGHTS, edit_from_the_docs, write_rows
 from tests.helpers import chats
 from tests.helpers.launch import ROOT, edited, lines, results, script, slow, weight_gap
+from utils_common.training.probes import sample_of
 
 pytestmark = pytest.mark.cpu
 LOSS = "        loss = losses.sum() / self.divisor(inputs)"
@@ -163,3 +164,8 @@ def test_features_that_change_after_the_trainer_is_made_are_refused(flags, tmp_p
         edited("glue", tmp_path / "mine.py", "    task.run(", late),
         f"{flags('glue')} {ONE_STEP} --output_dir {tmp_path}/out",
     ).refused("have changed since")
+
+
+def test_the_loss_is_tried_on_short_rows_also_where_they_have_no_labels_column():
+    windows = [{"input_ids": [7] * length, "start_positions": 1} for length in (384, 61, 200, 65)]
+    assert [len(row["input_ids"]) for row in sample_of(windows, may_cut=False)] == [61, 65]

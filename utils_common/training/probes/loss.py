@@ -33,8 +33,9 @@ def sample_of(data: rows.Rows, may_cut: bool) -> list[dict]:
         return [_end_of(row, kept) for row, kept in zip(short, KEPT_TOKENS, strict=False)]
     lengths = [rows.length(row) for row in short]
     labels = [str(row.get("labels", row.get("label"))) for row in short]
-    others = {next((n for n, one in enumerate(kind) if one != kind[0]), -1) for kind in (lengths, labels)}
-    return [dict(short[number]) for number in sorted({0, *others})]
+    longer = next((n for n, one in enumerate(lengths) if one != lengths[0]), len(short) - 1)
+    other_label = next((n for n, one in enumerate(labels) if one != labels[0]), 0)
+    return [dict(short[number]) for number in sorted({0, longer, other_label})]
 
 
 def _end_of(row: dict, tokens: int) -> dict:
