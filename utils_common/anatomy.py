@@ -61,17 +61,18 @@ def embedding_name(model: PreTrainedModel) -> str | None:
     return None
 
 
-def position_limit(config: PreTrainedConfig) -> int | None:
-    """The most tokens that a row may have, if the model has such a limit."""
+def position_limit(config: PreTrainedConfig, model: PreTrainedModel | None = None) -> int | None:
+    """The most tokens that a row may have, if there is such a limit. A `model` saves building its skeleton."""
     config = config.get_text_config()
     positions = min(filter(None, (getattr(config, name, None) for name in POSITION_SETTINGS)), default=None)
     if positions is None or positions < 0:
         return None
     if type(config) not in transformers.MODEL_MAPPING:
         return positions
-    with torch.device("meta"):
-        skeleton = transformers.AutoModel.from_config(copy.deepcopy(config), attn_implementation="eager")
-    padding = position_offset(skeleton)
+    if model is None:
+        with torch.device("meta"):
+            model = transformers.AutoModel.from_config(copy.deepcopy(config), attn_implementation="eager")
+    padding = position_offset(model)
     return positions if padding is None else positions - padding - 1
 
 

@@ -88,7 +88,7 @@ def _plan(mask: Tensor, ids: Tensor | None = None) -> flat.Plan:
 
 
 def _mixes_rows(model: PreTrainedModel, layers: nn.ModuleList) -> bool:
-    limit = anatomy.position_limit(model.config)
+    limit = anatomy.position_limit(model.config, model)
     lengths = [min(length, limit or length) for length in LENGTHS]
     first, *others = rows = [made_up_row(model, length, seed) for seed, length in enumerate(lengths)]
     with trial.least_rounding(model) as tolerance:

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from ...storage import weights
-from .trial import fails, has_setting, made_up_row, output_of, probing, reads_tokens
+from .trial import failure_means_no, has_setting, made_up_row, output_of, probing, reads_tokens
 
 
 def uses_every_weight(model: nn.Module) -> bool:
@@ -15,10 +15,9 @@ def uses_every_weight(model: nn.Module) -> bool:
     may_skip = has_setting(inner, "layerdrop") or has_setting(inner, "_experts")
     if may_skip or not (model is inner or weights.is_peft(model)):
         return False
-    with probing(inner), torch.enable_grad():
-        if fails(inner, row := made_up_row(inner)):
-            return False
-        nodes, seen = [output_of(inner, row).grad_fn], set()
+    nodes, seen = [], set()
+    with probing(inner), torch.enable_grad(), failure_means_no():
+        nodes.append(output_of(inner, made_up_row(inner)).grad_fn)
     while nodes:
         if (node := nodes.pop()) is not None and node not in seen:
             seen.add(node)
