@@ -15,7 +15,7 @@ import os
 import re
 import traceback
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
@@ -27,7 +27,6 @@ import torch
 from torch import Tensor
 from torch.utils import backend_registration
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 KIND = "pretend"
 aten = torch.ops.aten
@@ -69,6 +68,20 @@ def _is_here(tensor: Tensor) -> bool:
     return tensor.device.type == KIND
 
 
+def _leaves(values: Iterable) -> list:
+    """An operator's arguments, with those in its lists. torch's general trees would double its time."""
+    return [leaf for one in values for leaf in (one if isinstance(one, list | tuple) else (one,))]
+
+
+def _mapped(change: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """An operator's arguments or its result, with each tensor changed."""
+    if isinstance(value, dict):
+        return {name: _mapped(change, one) for name, one in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)([_mapped(change, one) for one in value])
+    return change(value) if isinstance(value, Tensor) else value
+
+
 def _relabelled(tensor: Tensor) -> Tensor:
     """A host tensor as one of the device, or the other way round. The two share their memory."""
     if _is_here(tensor):
@@ -107,7 +120,7 @@ def _compute(op: Any, name: str, arguments: tuple, keywords: dict, result_is_her
         given[twin] = tensor
         return twin
 
-    twins, keywords = tree_map_only(Tensor, to_host, (arguments, keywords))
+    twins, keywords = _mapped(to_host, (arguments, keywords))
     keywords |= {"device": torch.device("cpu")} if keywords.get("device") else {}
     if name in PRODUCTS:
         USAGE.product_types[twins[-1].dtype] += 1
@@ -119,13 +132,13 @@ def _compute(op: Any, name: str, arguments: tuple, keywords: dict, result_is_her
         result = op(*twins, **keywords)
     if not result_is_here:
         return result
-    return tree_map_only(Tensor, lambda made: given[made] if made in given else _relabelled(made), result)
+    return _mapped(lambda made: given[made] if made in given else _relabelled(made), result)
 
 
 def _run(op: Any, *arguments: Any, **keywords: Any) -> Any:
     """One operator, on whichever device its arguments say."""
     name, asked = op.overloadpacket.__name__, keywords.get("device")
-    tensors = [leaf for leaf in tree_leaves((arguments, keywords)) if isinstance(leaf, Tensor)]
+    tensors = [leaf for leaf in _leaves([*arguments, *keywords.values()]) if isinstance(leaf, Tensor)]
     starts_here = any(map(_is_here, tensors))
     ends_here = starts_here if asked is None else asked.type == KIND
     if not (starts_here or ends_here):
@@ -183,13 +196,14 @@ def _autocast(op: Any, rule: str, *arguments: Any, **keywords: Any) -> Any:
         kinds = (torch.float32, torch.float16, torch.bfloat16)
         return isinstance(leaf, Tensor) and _is_here(leaf) and leaf.dtype in kinds
 
-    leaves = tree_leaves((arguments, keywords))
+    leaves = _leaves([*arguments, *keywords.values()])
     is_all_half = all(leaf.itemsize == 2 for leaf in filter(is_cast, leaves))
     is_low = rule == "LOWER_PRECISION_FP" or (rule == "PROMOTE" and is_all_half)
     dtype = torch.get_autocast_dtype(KIND) if is_low else torch.float32
     with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)):  # type: ignore[attr-defined]
         if not any(isinstance(leaf, torch.dtype) for leaf in leaves):  # the caller has not named a type
-            arguments, keywords = tree_map_only(is_cast, lambda leaf: leaf.to(dtype), (arguments, keywords))
+            given = arguments, keywords
+            arguments, keywords = _mapped(lambda leaf: leaf.to(dtype) if is_cast(leaf) else leaf, given)
         return op(*arguments, **keywords)
 
 
