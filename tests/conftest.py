@@ -1,3 +1,4 @@
+import gc
 import multiprocessing.forkserver
 import os
 import shutil
@@ -31,10 +32,22 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if "pretrained" not in config.option.markexpr.replace("not pretrained", ""):
         os.environ["HF_HUB_OFFLINE"] = "1"
-    from tests.helpers.launch import GPUS
+    if wanted := config.option.require_gpus:
+        from tests.helpers.launch import GPUS
 
-    if (wanted := config.option.require_gpus) > GPUS:
-        raise pytest.UsageError(f"--require-gpus {wanted}: this machine shows {GPUS}")
+        if wanted > GPUS:
+            raise pytest.UsageError(f"--require-gpus {wanted}: this machine shows {GPUS}")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keep the garbage collector off the libraries, as the fork server does."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_unconfigure():

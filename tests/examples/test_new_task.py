@@ -27,6 +27,10 @@ def using(model, folder):
     return f"--model_name_or_path {model} --output_dir {folder}/out"
 
 
+def on_two_ranks(models, folder):
+    return f"--model_name_or_path {models}/bert {TRAIN} --per_device_train_batch_size 6 --output_dir {folder}"
+
+
 def seqeval_scores(true, said):
     scores = {
         name: getattr(metrics, f"{name}_score")(true, said, zero_division=0)
@@ -38,11 +42,13 @@ def seqeval_scores(true, said):
 @pytest.fixture(scope="module")
 def trained(models, tmp_path_factory):
     folder = tmp_path_factory.mktemp("ner")
-    command = (
-        f"--model_name_or_path {models}/bert {TRAIN} --per_device_train_batch_size 6 --output_dir {folder}"
-    )
-    commands(f"{torchrun()} {NER} {command}").ok()
+    script(NER, on_two_ranks(models, folder), 2).ok()
     return folder
+
+
+def test_it_runs_under_torchrun(models, trained, tmp_path):
+    commands(f"{torchrun()} {NER} {on_two_ranks(models, tmp_path)}").ok()
+    assert weight_gap(trained, tmp_path) == 0 and results(tmp_path) == results(trained)
 
 
 def test_the_scores_are_seqevals_on_any_tags():

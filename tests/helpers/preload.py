@@ -1,35 +1,43 @@
 """Imported once by the fork server, so that each test rank starts in milliseconds."""
 
-import importlib
+import gc
+import importlib.metadata
+import tempfile
 
-for name in (
-    *(
-        "utils_qa",
-        "utils_glue",
-        "utils_clm",
-        "utils_common.task",
-        "sklearn.metrics",
-        "scipy.stats",
-        "peft",
-        "openpyxl",
-    ),
-    *(f"transformers.models.{kind}.modeling_{kind}" for kind in ("bert", "gpt2", "llama")),
-    *("transformers.models.auto.tokenization_auto", "torch.distributed.fsdp", "pytest", "tools.events"),
-    *("torch.distributed.algorithms.join", "torch.utils.serialization", "torch.testing"),
-    "torch.distributed.checkpoint",
-):
-    importlib.import_module(name)
+MODULES = """
+    utils_qa utils_glue utils_clm utils_common.task tools.events tools.pretend_gpu
+    tests.helpers.faults tests.helpers.plain tests.helpers.tiny tests.helpers.watch
+    openpyxl peft pytest scipy.stats sklearn.metrics transformers.models.auto.tokenization_auto
+    transformers.models.bert.modeling_bert transformers.models.gpt2.modeling_gpt2
+    transformers.models.llama.modeling_llama torch.distributed.algorithms.join torch.distributed.checkpoint
+    torch.distributed.algorithms.ddp_comm_hooks torch.distributed.fsdp torch.testing torch.utils.serialization
+""".split()
 
-# peft imports this one for each adapter. Beside a GPU it may start CUDA, which a fork cannot inherit.
-if not importlib.import_module("torch").cuda.device_count():
-    importlib.import_module("bitsandbytes")
+
+def make_first_calls():
+    """Libraries build tables and compile patterns when they are first used, which each rank would repeat."""
+    import torch
+    import transformers
+
+    from tests.helpers import tiny
+    from utils_common.data.cache_keys import key_of
+
+    key_of(len, ())
+    list(importlib.metadata.distributions(name="torch"))
+    if torch.cuda.device_count():  # the rest may start CUDA, which a fork cannot inherit
+        return
     importlib.import_module("peft.tuners.lora.bnb")
+    transformers.logging.disable_progress_bar()  # a bar starts a thread, and a lock that all forks would share
+    with tempfile.TemporaryDirectory() as folder:
+        for model in tiny.bert(), tiny.gpt2():
+            model.save_pretrained(folder)
+            type(model).from_pretrained(folder, use_kernels=False)
+    transformers.logging.enable_progress_bar()
 
-# Otherwise each rank builds this table when it loads its first model.
-importlib.import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("bert")
 
-# And reads the list of installed packages, for its record.
-list(importlib.import_module("importlib.metadata").distributions(name="torch"))
-
-# The Trainer collects garbage before it trains. Walking these modules would copy all their pages.
-importlib.import_module("gc").freeze()
+gc.disable()  # imports leave little garbage, and looking for it would take a fifth of their time
+for name in MODULES:
+    importlib.import_module(name)
+make_first_calls()
+gc.freeze()  # or a rank's collection would walk these modules, and so copy all their pages
+gc.enable()
