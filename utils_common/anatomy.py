@@ -62,7 +62,7 @@ def embedding_name(model: PreTrainedModel) -> str | None:
 
 
 def position_limit(config: PreTrainedConfig, model: PreTrainedModel | None = None) -> int | None:
-    """The most tokens that a row may have, if there is such a limit. A `model` saves building its skeleton."""
+    """The most tokens that a row may have, if there is a limit. A `model` saves building a skeleton."""
     config = config.get_text_config()
     positions = min(filter(None, (getattr(config, name, None) for name in POSITION_SETTINGS)), default=None)
     if positions is None or positions < 0:

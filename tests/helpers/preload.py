@@ -27,7 +27,7 @@ def make_first_calls():
     if torch.cuda.device_count():  # the rest may start CUDA, which a fork cannot inherit
         return
     importlib.import_module("peft.tuners.lora.bnb")
-    transformers.logging.disable_progress_bar()  # a bar starts a thread, and a lock that all forks would share
+    transformers.logging.disable_progress_bar()  # a bar makes a thread, and a lock that forks would share
     with tempfile.TemporaryDirectory() as folder:
         for model in tiny.bert(), tiny.gpt2():
             model.save_pretrained(folder)

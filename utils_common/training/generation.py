@@ -41,9 +41,8 @@ class Generator:
         """Generate each prompt's text, and say whether a limit cut it off."""
         progress = console.Progress(self.args, "Generating", "prompts", len(prompts))
         mine: dict[int, tuple[str, bool]] = {}
-        inner = weights.core(model)
-        positions = anatomy.position_limit(inner.config, inner) or math.inf
-        plan = self._plan(inner, list(map(len, prompts)), positions)
+        positions = anatomy.position_limit(weights.core(model).config) or math.inf
+        plan = self._plan(weights.core(model), list(map(len, prompts)), positions)
         for numbers, _ in until_stopped(batches.deal(plan, ranks.rank(), ranks.world_size()), stop):
             with memory.explained(f"while generating for {len(numbers)} prompts", memory.FOR_EVALUATION):
                 texts = self._generate(model, [prompts[number] for number in numbers], positions)
