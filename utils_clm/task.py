@@ -20,7 +20,7 @@ from .splits import Split, find_corpora
 from .trainer import ClmTrainer
 
 
-class LanguageModelling(Task):
+class LanguageModelling(Task[ClmTrainer]):
     """Its `tables` only describe each split, which may be too large to hold. Its features are blocks."""
 
     name = "text-generation"

@@ -23,7 +23,7 @@ from .weights import add_weights
 from .windows import in_windows
 
 
-class Classification(Task):
+class Classification(Task[GlueTrainer]):
     name = "text-classification"
     flag_groups = (GlueModelArguments, GlueDataArguments, WindowArguments, GlueTrainingArguments)
     trainer_class = GlueTrainer

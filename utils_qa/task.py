@@ -17,7 +17,7 @@ from .trainer import QaTrainer
 from .windows import Windowing, check_windows, log_windows
 
 
-class QuestionAnswering(Task):
+class QuestionAnswering(Task[QaTrainer]):
     """Its tables hold questions, and its features are their windows."""
 
     name = "question-answering"

@@ -17,13 +17,15 @@ from ..data.splits import row_key
 from ..data.text_files import BadRows
 from ..reporting.evidence import Evidence
 from ..reporting.intervals import Measure, values_of
+from ..training.records import Tree
+from ..training.trainer import Trainer
 from . import splits
 from .report import Outcome, report, worst_rows
 from .rows import COMMON_COLUMNS, KEPT, LINE, rows_behind, with_kept_columns
 from .task import Features, Task, logits_of
 
 
-class RowTask(Task):
+class RowTask(Task[Trainer]):
     """A subclass gives `name`, `columns`, `label_column`, `read_row`, `decode` and `measures`."""
 
     columns: ClassVar[dict[str, Any]]  # those that `read_row` returns, with their `datasets` types
@@ -79,7 +81,7 @@ class RowTask(Task):
         own = {"preprocess_logits_for_metrics": reduce, "post_process": self._decode_all}
         return super().trainer_options(features) | own
 
-    def _decode_all(self, features: datasets.Dataset, outputs: Any, _: object) -> tuple[list, list | None]:
+    def _decode_all(self, features: datasets.Dataset, outputs: Tree, _: object) -> tuple[list, list | None]:
         table = rows_behind(features, self.tables)
         predictions = list(map(self.decode, outputs, features.with_format(None), table))
         return predictions, table[self.label_column][:] if self.label_column in table.column_names else None
@@ -87,7 +89,7 @@ class RowTask(Task):
     def score(self, result: EvalPrediction) -> dict[str, float]:
         return values_of(self.measures(result.predictions, result.label_ids))
 
-    def report(self, trainer: Any, phase: str, features: Features) -> None:
+    def report(self, trainer: Trainer, phase: str, features: Features) -> None:
         report(trainer, phase, features, partial(self.outcome, features))
 
     def outcome(self, features: Features, split: str, output: PredictionOutput) -> Outcome:

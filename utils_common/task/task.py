@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 from torch import Tensor
 from transformers import EvalPrediction, PreTrainedConfig, PreTrainedModel
@@ -24,6 +24,7 @@ from ..training.trainer import Trainer
 from . import rows
 
 T = TypeVar("T")
+TrainerT = TypeVar("TrainerT", bound=Trainer)
 Features = dict[str, Rows]  # by split
 
 
@@ -47,12 +48,12 @@ def logits_of(outputs: Tensor | tuple, _labels: object = None) -> Tensor:
     return outputs[0] if isinstance(outputs, tuple) else outputs
 
 
-class Task:
+class Task(Generic[TrainerT]):
     """Make it inside `rank_zero_first()`, as it reads the data. The rest is loaded when it is first used."""
 
     name: ClassVar[str]  # on the Hub, as in `text-classification`
     flag_groups: ClassVar[tuple[type, ...]] = (ModelArguments, PaddedDataArguments)
-    trainer_class: ClassVar[type[Trainer]] = Trainer  # what the script's Trainer must build on
+    trainer_class: type[TrainerT] = Trainer  # type: ignore[assignment]  # the script's must build on it
     released_scripts: ClassVar[tuple[str, ...]] = ()  # those whose runs it resumes: a digest for each Python
     _handed_out: Features = {}  # to the Trainer
     labels: Any = None  # what `tokenize` needs to know of them
@@ -84,7 +85,7 @@ class Task:
         """The predictions and the references that the modules of --metric get."""
         return result.predictions, result.label_ids
 
-    def report(self, trainer: Any, phase: str, features: Features) -> None:
+    def report(self, trainer: TrainerT, phase: str, features: Features) -> None:
         """Run the model on the splits of `eval` or `predict`, and write the results."""
         raise NotImplementedError
 
@@ -126,7 +127,7 @@ class Task:
 
     # The run
 
-    def prepare(self, trainer: Any, features: Features) -> None:
+    def prepare(self, trainer: TrainerT, features: Features) -> None:
         """Take the last steps before the run, and refuse now what could not be reported after it."""
         rows.check_features(features, self.tables)
 
