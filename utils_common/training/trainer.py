@@ -5,7 +5,6 @@ import inspect
 import math
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -28,14 +27,14 @@ from ..data.rows import Rows, first_of
 from ..distributed import ranks
 from ..distributed.signals import StopRequest
 from ..errors import UserError
-from ..reporting import card, hub, outputs
+from ..reporting import hub, outputs
 from ..reporting.publisher import Publisher
 from ..reporting.reporter import Reporter, logged_at_this_step, without_predict_listeners
 from ..storage import checkpoints, weights
 from . import losses, preparation, probes
 from .checkpointer import Checkpointer, Parts, best_step
 from .loaders import Loaders
-from .loop import job, saved, scoring, setup
+from .loop import job, publishing, saved, scoring, setup
 from .passes import Passes
 from .records import Tree
 
@@ -357,7 +356,7 @@ class Trainer(transformers.Trainer):
             self.checkpointer.mark_finished(self.state)
         is_pushed_later = _internal_call or self.is_in_job
         if self.args.push_to_hub and not is_pushed_later and folder == self.args.output_path:
-            self._push("Model save")
+            publishing.push(self, "Model save", {})
 
     def save_state(self) -> None:
         self.output.write_state(self.state)
@@ -367,7 +366,7 @@ class Trainer(transformers.Trainer):
 
     def create_model_card(self, *details: object, **keywords: object) -> None:
         given = inspect.signature(super().create_model_card).bind(*details, **keywords)
-        self._write_card(given.arguments)
+        publishing.write_card(self, given.arguments)
 
     def init_hf_repo(self, token: str | None = None, private: bool | None = None) -> None:
         """Make the repository on the Hub, or find it, and check that the token may write to it."""
@@ -388,7 +387,7 @@ class Trainer(transformers.Trainer):
         if self.hub_model_id is None:
             self.init_hf_repo(token, private)
         self.save_model(_internal_call=True)
-        upload = self._push(commit_message, {"token": token, "revision": revision}, **card)
+        upload = publishing.push(self, commit_message, card, token=token, revision=revision)
         return self.publisher.uploader.wait() if blocking and not self.is_in_job else upload
 
     def publish(self, **card: Any) -> None:
@@ -397,21 +396,6 @@ class Trainer(transformers.Trainer):
         if not self.args.push_to_hub:
             self.create_model_card(**card)
         elif self.is_in_job and self.checkpointer.model_files is not None:
-            self._push("End of training", **card)
+            publishing.push(self, "End of training", card)
         else:
             self.push_to_hub(**card)
-
-    def _write_card(self, given: dict) -> str:
-        scores, shown = self.output.scores_for_card(self.state.log_history)
-        tokenizer = self.processing_class
-        text = card.write(self.args, self.model, tokenizer, scores, shown, self.hub_model_id, given)
-        self.output.write_model_card(text)
-        return text
-
-    def _push(self, message: str | None, where: dict | None = None, **given: Any) -> Future | None:
-        if ranks.rank() != 0:
-            return None
-        self.notify("on_push_begin")
-        text = self._write_card(given)
-        where = {"repo_id": self.hub_model_id, **(where or {})}
-        return self.publisher.push(self.checkpointer.model_files or [], text, message, **where)
