@@ -1,5 +1,7 @@
 """Edits that look harmless do what they say, or are refused with the cause."""
 
+import json
+
 import pytest
 import torch
 import transformers
@@ -166,6 +168,23 @@ def test_features_that_change_after_the_trainer_is_made_are_refused(flags, tmp_p
     ).refused("have changed since")
 
 
-def test_the_loss_is_tried_on_short_rows_also_where_they_have_no_labels_column():
-    windows = [{"input_ids": [7] * length, "start_positions": 1} for length in (384, 61, 200, 65)]
-    assert [len(row["input_ids"]) for row in sample_of(windows, may_cut=False)] == [61, 65]
+@pytest.mark.parametrize(("last_start", "taken"), [(9, [61, 65]), (0, [61, 65, 200])])
+def test_the_loss_is_tried_on_short_windows_with_an_answer_and_without(last_start, taken):
+    pairs = (384, 3), (61, 5), (65, 7), (200, last_start)
+    windows = [{"input_ids": [7] * length, "start_positions": start} for length, start in pairs]
+    assert [len(row["input_ids"]) for row in sample_of(windows, ["start_positions"], may_cut=False)] == taken
+
+
+def test_a_loss_that_weighs_windows_by_their_answers_is_refused(models, tmp_path):
+    rows = [{"question": "what", "context": "a real joy " * size, "answers": []} for size in (1, 2, 3)]
+    rows += [
+        {"question": "what", "context": "a real joy " * 4, "answers": ["joy"]},
+        rows[2] | {"context": "a " * 30},
+    ]
+    (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    weighed = "        w = 0.2 + (inputs['start_positions'] > 0)\n        losses = losses * w / w.mean()\n"
+    command = (
+        f"--model_name_or_path {models}/bert --train_file {tmp_path}/a.jsonl --version_2_with_negative "
+        f"{ONE_STEP} --gradient_accumulation_steps 2 --output_dir {tmp_path}/out"
+    )
+    script(edited("qa", tmp_path / "mine.py", LOSS, weighed + LOSS), command).refused("loss_is_plain_mean")

@@ -81,7 +81,7 @@ def sample(trainer: "Trainer") -> tuple[list[dict], Callable[[list[dict]], Input
     """A few short rows of the data that can share a batch, if it has them at hand, and what collates them."""
     data = first_of(trainer.eval_dataset) if trainer.train_dataset is None else trainer.train_dataset
     data, maker = trainer.loaders.prepare([] if data is None else data)
-    rows = probes.sample_of(data, may_cut=trainer.predicts_next_token)
+    rows = probes.sample_of(data, trainer.label_names, may_cut=trainer.predicts_next_token)
     return rows if trainer.passes.traits.can_share(rows) else rows[:1], maker.collate
 
 

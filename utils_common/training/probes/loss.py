@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
@@ -21,7 +21,7 @@ CANDIDATES, LARGEST_BATCH = 256, 32
 KEPT_TOKENS = 24, 32  # of a language model's rows, whose targets are at the end
 
 
-def sample_of(data: rows.Rows, may_cut: bool) -> list[dict]:
+def sample_of(data: rows.Rows, label_names: Sequence[str], may_cut: bool) -> list[dict]:
     """Pick up to three short rows that differ in their length and their label."""
     if rows.is_stream(data):  # another program's stream may not bear being read
         short = rows.head(data, 2) if isinstance(data, ResumableStream) else []
@@ -32,10 +32,15 @@ def sample_of(data: rows.Rows, may_cut: bool) -> list[dict]:
     if may_cut:
         return [_end_of(row, kept) for row, kept in zip(short, KEPT_TOKENS, strict=False)]
     lengths = [rows.length(row) for row in short]
-    labels = [str(row.get("labels", row.get("label"))) for row in short]
+    labels = [_label_of(row, label_names) for row in short]
     longer = next((n for n, one in enumerate(lengths) if one != lengths[0]), len(short) - 1)
     other_label = next((n for n, one in enumerate(labels) if one != labels[0]), 0)
     return [dict(short[number]) for number in sorted({0, longer, other_label})]
+
+
+def _label_of(row: dict, names: Sequence[str]) -> str:
+    """Targets under other names are positions. Of those it matters whether they are 0, which means none."""
+    return str(row.get("labels", row.get("label", [np.any(np.asarray(row.get(name))) for name in names])))
 
 
 def _end_of(row: dict, tokens: int) -> dict:
