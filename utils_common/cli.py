@@ -1,7 +1,6 @@
 """The command line of a script: flags or a settings file in, one short message out on a mistake."""
 
 import argparse
-import gc
 import json
 import os
 import re
@@ -135,7 +134,6 @@ def _refuse_repeats(words: list[str], actions: dict[str, argparse.Action]) -> No
 
 def run(main: Callable[[], None]) -> None:
     """Call `main`, and show a user's mistake once, with no traceback."""
-    gc.freeze()  # or each full collection, and the exit, would walk all the libraries' objects
     try:
         with memory.explained("outside a training pass"):
             main()
