@@ -67,6 +67,8 @@ def _in_blocks(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, is_training: bool
 ) -> _Scores:
     """As `_at_once`, by a running log-sum-exp: `mass` sums the powers of the logits less their `peak`."""
+    if (outside := targets[(targets < 0) | (targets >= len(weight))]).numel():  # no block would hold it
+        raise IndexError(f"The label {outside[0]} is out of bounds for a head of {len(weight)} tokens.")
     mass, gold = torch.zeros(2, len(hidden), 1, dtype=torch.float32)
     peak = torch.full_like(mass, torch.finfo(mass.dtype).min)  # finite, as a whole block may be -inf
     likeliest, kept = torch.zeros_like(mass, dtype=torch.long), []
@@ -110,14 +112,14 @@ class SummedLoss(torch.autograd.Function):
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, shares: Tensor
     ) -> Tensor:
-        """`shares` weighs each position, and is 0 where there is no target."""
+        """`shares` weighs each position."""
         given = hidden, weight, bias, targets, shares
         of_hidden, of_weight, of_bias, _, of_shares = grads = [
             torch.zeros_like(tensor, dtype=torch.float32) if needed and tensor is not None else None
             for tensor, needed in zip(given, ctx.needs_input_grad, strict=True)
         ]
         total = hidden.new_zeros((), dtype=torch.float32)
-        for part, found in _slices(hidden, weight, bias, targets.clamp(min=0), is_training=True):
+        for part, found in _slices(hidden, weight, bias, targets, is_training=True):
             share = shares[part, None]
             total += (found.losses * share).sum()
             if of_shares is not None:

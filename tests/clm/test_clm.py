@@ -191,7 +191,7 @@ def test_the_sliced_loss_has_the_plain_gradient(monkeypatch, either_way):
     inputs = [torch.randn(*shape, requires_grad=True) for shape in ((11, 5), (7, 5), (7,))]
     targets = torch.tensor([1, 6, -100, 0, 2, 2, -100, 5, 3, 4, -100])
     plain = torch.nn.functional.cross_entropy(torch.nn.functional.linear(*inputs), targets, reduction="sum")
-    loss = sliced.SummedLoss.apply(*inputs, targets, (targets != -100).float())
+    loss = sliced.SummedLoss.apply(*inputs, targets.clamp(min=0), (targets != -100).float())
     torch.testing.assert_close(loss, plain)
     for is_kept in True, True, False:  # a loss may take its gradient several times
         found, expected = (
@@ -206,6 +206,14 @@ def test_weights_of_the_tokens_may_be_trained(either_way):
     losses = torch.nn.functional.cross_entropy(hidden @ weight.T, torch.arange(6), reduction="none")
     (sliced.SummedLoss.apply(hidden, weight, None, torch.arange(6), shares) / 3).backward()
     torch.testing.assert_close(shares.grad, losses / 3)
+
+
+@pytest.mark.parametrize("target", [5000, -1])
+def test_a_target_outside_the_vocabulary_is_an_error(either_way, target):
+    with pytest.raises((IndexError, RuntimeError), match="out of bounds"):
+        sliced.SummedLoss.apply(
+            torch.ones(1, 5), torch.ones(7, 5), None, torch.tensor([target]), torch.ones(1)
+        )
 
 
 def test_a_second_derivative_of_the_sliced_loss_is_refused():
