@@ -28,7 +28,7 @@ def make_first_calls():
         return
     importlib.import_module("peft.tuners.lora.bnb")
     transformers.logging.disable_progress_bar()  # a bar makes a thread, and a lock that forks would share
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, torch.random.fork_rng(devices=[]):  # these set a seed
         for model in tiny.bert(), tiny.gpt2():
             model.save_pretrained(folder)
             type(model).from_pretrained(folder, use_kernels=False)
