@@ -87,6 +87,11 @@ def stop_tokens(model: PreTrainedModel) -> list[int]:
     return [given] if isinstance(given, int) else list(given or ())
 
 
+def stop_strings(model: PreTrainedModel) -> list[str]:
+    given = model.generation_config.stop_strings
+    return [given] if isinstance(given, str) else list(given or ())
+
+
 def has_grouped_queries(model: nn.Module) -> bool:
     return any(getattr(part, "num_key_value_groups", 1) > 1 for part in model.modules())
 

@@ -1,6 +1,7 @@
 """run_clm.py on conversations: layouts, one score and one model, generation and the merged model."""
 
 import json
+import shutil
 from functools import partial
 
 import pandas
@@ -275,3 +276,21 @@ def test_the_prompt_and_the_reference_of_a_row(run, tmp_path, row, extra, prompt
     run(f"--do_eval --validation_file a.jsonl --predict_with_generate --max_new_tokens 1 {extra}").ok()
     (line,) = lines(tmp_path / "out/eval_predictions.jsonl")
     assert (line["prompt"], line["reference"]) == (prompt, reference)
+
+
+def test_a_models_own_stop_strings_end_a_text_and_its_other_searches_are_not_used(run, base, tmp_path):
+    predict = f"--test_file {SAMPLES}/chat_dev.jsonl --do_predict --max_new_tokens 12"
+    run(predict).ok()
+    whole = [row["generation"] for row in lines(tmp_path / "out/predict_predictions.jsonl")]
+    stop, settings = whole[0][3:5], shutil.copytree(base, tmp_path / "own") / "generation_config.json"
+    own = {
+        "stop_strings": stop,
+        "penalty_alpha": 0.6,
+        "top_k": 4,
+        "dola_layers": "low",
+        "force_words_ids": [[9]],
+    }
+    settings.write_text(json.dumps(read(settings) | own))
+    run(f"{predict} --model_name_or_path own", out="cut").ok()
+    cut = [row["generation"] for row in lines(tmp_path / "cut/predict_predictions.jsonl")]
+    assert cut == [text.partition(stop)[0].strip() for text in whole] != whole

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from utils_common import Trainer
+from utils_common import Trainer, anatomy
 from utils_common.console import tell
 from utils_common.data.account import with_kept
 from utils_common.data.rows import Rows, column
@@ -16,6 +16,7 @@ from utils_common.display import CAVEAT
 from utils_common.reporting.board import tag_of
 from utils_common.reporting.evidence import Evidence
 from utils_common.reporting.intervals import Share
+from utils_common.storage.weights import core
 from utils_common.task.report import Outcome, write
 from utils_common.training.generation import Generator
 from utils_common.training.probes import ways_to_generate
@@ -64,6 +65,7 @@ class Answerer:
         with trainer.probing():  # before the model is sharded or trained
             ways = ways_to_generate(trainer.model, passes.least_saving if passes.shares_prefixes else None)
         ends = [text.replace("\\n", "\n").replace("\\t", "\t") for text in flags.stop_strings or ()]
+        ends += anatomy.stop_strings(core(trainer.model))
         if chat.template and len(chat.tokenizer.encode(chat.template.end, add_special_tokens=False)) > 1:
             ends.append(chat.template.end)  # it is no token, so the model spells it out
         limits = flags.max_new_tokens, ends, ways, trainer.is_fsdp_enabled

@@ -20,8 +20,10 @@ from ..storage import weights
 DROP_SHARE = 1 / 8  # of the rows must have finished, because dropping them copies the cache
 SPARE_TOKENS = 64  # the room that a full cache gets
 # Whatever the model's own generation config says.
-GREEDY = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1}
+GREEDY: dict[str, Any] = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1}
 GREEDY |= {"use_cache": True, "return_dict_in_generate": False}
+GREEDY |= dict.fromkeys(("penalty_alpha", "dola_layers", "force_words_ids", "constraints"))  # other searches
+GREEDY |= {"stop_strings": None}  # those are for `has_ended`
 
 
 class Ways(NamedTuple):
