@@ -69,7 +69,7 @@ def _is_here(tensor: Tensor) -> bool:
 
 
 def _leaves(values: Iterable) -> list:
-    """An operator's arguments, with those in its lists. torch's general trees would double its time."""
+    """An operator's arguments, with those in its lists. torch's general trees are slow for this."""
     return [leaf for one in values for leaf in (one if isinstance(one, list | tuple) else (one,))]
 
 

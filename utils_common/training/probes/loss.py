@@ -40,7 +40,7 @@ def sample_of(data: rows.Rows, label_names: Sequence[str], may_cut: bool) -> lis
 
 def _label_of(row: dict, names: Sequence[str]) -> str:
     """Targets under other names are positions. Of those it matters whether they are 0, which means none."""
-    return str(row.get("labels", row.get("label", [np.any(np.asarray(row.get(name))) for name in names])))
+    return str(row.get("labels", row.get("label", [np.array_equal(row.get(name, 0), 0) for name in names])))
 
 
 def _end_of(row: dict, tokens: int) -> dict:
